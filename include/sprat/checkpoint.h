@@ -1,0 +1,67 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sprat/tensor.h"
+#include "sprat/weight.h"
+
+namespace sprat {
+
+/// The scales of one attention layer's FP8 cache: one value, or one per KV head.
+struct KvScales {
+  std::vector<float> key;
+  std::vector<float> value;
+};
+
+/// A model's config and safetensors files, mapped and validated. Tensors and weights keep their
+/// files mapped, so they may outlive the checkpoint. Safe to use from several threads.
+class Checkpoint {
+ public:
+  /// Reads the config and the tensor headers, and no tensor data. Throws for a damaged file, a
+  /// format that sprat cannot run, or a quantized module with a missing or unknown tensor.
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  /// Over tensors that a host has already read. `config` is the text of config.json.
+  Checkpoint(std::string_view config, std::vector<Tensor> tensors);
+
+  /// The dialect that a folder's config files declare, before any weights are there. Throws for a
+  /// format that sprat cannot run.
+  static std::string dialect_of(const std::filesystem::path& folder);
+
+  /// Such as "gptq", "awq" or "compressed-tensors"; "none" for an unquantized model.
+  const std::string& dialect() const;
+
+  /// The text of config.json.
+  const std::string& config() const;
+
+  /// The quantized modules, experts one by one, in natural order.
+  const std::vector<std::string>& modules() const;
+
+  /// A quantized module's weight, or a plain `<module>.weight` matrix. Reads and checks its
+  /// scales, zero points and groups, and none of its codes.
+  Weight weight(std::string_view module) const;
+
+  /// The module's bias, one value per row; empty if it has none.
+  std::vector<float> bias(std::string_view module) const;
+
+  /// The cache scales stored for an attention module, such as "model.layers.0.self_attn".
+  std::optional<KvScales> kv_scales(std::string_view attention) const;
+
+  /// The tensors that the host reads itself: all but those of quantized modules (their biases
+  /// included) and cache scales.
+  const std::vector<std::string>& unquantized_tensors() const;
+
+  /// Any stored tensor, by its full name.
+  Tensor tensor(std::string_view name) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace sprat

@@ -1,0 +1,9 @@
+#pragma once
+
+// The whole C++ API.
+
+#include "sprat/checkpoint.h"  // IWYU pragma: export
+#include "sprat/error.h"       // IWYU pragma: export
+#include "sprat/linear.h"      // IWYU pragma: export
+#include "sprat/quantize.h"    // IWYU pragma: export
+#include "sprat/reference.h"   // IWYU pragma: export

@@ -1,0 +1,11 @@
+sprat_component(core
+  column_plan.cpp
+  convert.cpp
+  names.cpp
+  openmp_executor.cpp
+  row_major_codes.cpp
+  segment.cpp
+  stored_weight.cpp
+  tensor.cpp
+  text.cpp
+  weight.cpp)

@@ -1,0 +1,138 @@
+#include "core/segment.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/small_floats.h"
+#include "core/text.h"
+
+namespace sprat {
+namespace {
+
+Code widened(Code code) { return code == Code::Int2 || code == Code::Int3 ? Code::Int4 : code; }
+
+bool can_share_launch(const Weight& a, const Weight& b) {
+  return widened(a.scheme().code) == widened(b.scheme().code) &&
+         a.scheme().scale_type == b.scheme().scale_type && a.scheme().input == b.scheme().input &&
+         std::ranges::equal(a.input_scales(), b.input_scales()) &&
+         a.column_groups() == b.column_groups();
+}
+
+/// Adds the same offset to codes and to zero points, which keeps their differences.
+void widen(Code code, std::span<uint8_t> values) {
+  const auto offset = static_cast<uint8_t>(midpoint(widened(code)) - midpoint(code));
+  if (offset == 0) return;
+  for (uint8_t& value : values) value += offset;
+}
+
+void check_e4m3(const Weight& part, int64_t row, std::span<const uint8_t> codes) {
+  uint8_t largest = 0;
+  for (const uint8_t code : codes) largest = std::max<uint8_t>(largest, code & 0x7F);
+  if (!is_e4m3_nan(largest)) return;
+  const auto bad = std::ranges::find_if(codes, [](uint8_t code) { return is_e4m3_nan(code); });
+  fail("{}: the weight at row {}, column {} is NaN", part.name(), row, bad - codes.begin());
+}
+
+/// Moves a row of codes from natural to packed order. Padding takes its run's zero point.
+void arrange_row(const ColumnPlan& plan, const uint8_t* zeros, uint8_t* codes,
+                 std::vector<uint8_t>& scratch) {
+  if (plan.is_natural()) {
+    for (int64_t k = plan.columns; k < plan.packed_columns; ++k) {
+      codes[k] = zeros[k / plan.run_length];
+    }
+    return;
+  }
+  // Source -1 reads the slot before the row.
+  scratch.resize(plan.columns + 1);
+  std::copy_n(codes, plan.columns, scratch.begin() + 1);
+  for (int64_t run = 0; run < plan.runs(); ++run) {
+    scratch[0] = zeros[run];
+    for (int64_t k = run * plan.run_length; k < (run + 1) * plan.run_length; ++k) {
+      codes[k] = scratch[plan.source_columns[k] + 1];
+    }
+  }
+}
+
+/// Reads `rows` of one part into the band, from the band's row `first`.
+void read_part(const Weight& part, Range rows, const ColumnPlan& plan, bool has_run_scales,
+               int64_t first, Band& band) {
+  const Code code = part.scheme().code;
+  const Range groups = part.groups();
+  const int64_t used_bytes = plan.columns * unpacked_bytes(code);
+  const int64_t row_bytes = plan.packed_columns * unpacked_bytes(code);
+  std::vector<float> scales(rows.size() * groups.size());
+  std::vector<uint8_t> zeros(scales.size());
+  std::vector<uint8_t> scratch;
+  part.read_scales(rows, groups, scales.data());
+  part.read_zeros(rows, groups, zeros.data());
+  widen(code, zeros);
+  part.read_codes(rows, {0, plan.columns}, &band.codes[first * row_bytes], row_bytes);
+
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    const int64_t at = first + row;
+    band.row_scales[at] = part.row_scale(rows.begin + row) * (has_run_scales ? 1 : scales[row]);
+    for (int64_t run = 0; run < plan.runs(); ++run) {
+      const int64_t group = row * groups.size() + plan.run_groups[run] - groups.begin;
+      band.zeros[at * plan.runs() + run] = zeros[group];
+      if (has_run_scales) band.scales[at * plan.runs() + run] = scales[group];
+    }
+    const std::span<uint8_t> codes(&band.codes[at * row_bytes], used_bytes);
+    if (is_plain(code)) {  // One group, so the order is natural.
+      std::memset(codes.data() + used_bytes, 0, row_bytes - used_bytes);
+      continue;
+    }
+    if (code == Code::E4M3) check_e4m3(part, rows.begin + row, codes);
+    widen(code, codes);
+    arrange_row(plan, &band.zeros[at * plan.runs()], codes.data(), scratch);
+  }
+}
+
+}  // namespace
+
+std::vector<Segment> Segment::split(std::span<const Weight> parts) {
+  std::vector<Segment> segments;
+  for (const Weight& part : parts) {
+    if (segments.empty() || !can_share_launch(segments.back().parts_.front(), part)) {
+      segments.emplace_back();
+    }
+    segments.back().parts_.push_back(part);
+    segments.back().rows_ += part.rows();
+  }
+  return segments;
+}
+
+Code Segment::code() const { return widened(parts_.front().scheme().code); }
+
+bool Segment::has_run_scales() const { return parts_.front().groups().size() > 1; }
+
+bool Segment::has_zeros() const {
+  return std::ranges::any_of(parts_, [](const Weight& part) { return part.scheme().zero_points; });
+}
+
+ColumnPlan Segment::plan_columns(RunLimits limits) const {
+  return sprat::plan_columns(parts_.front().column_groups(), limits);
+}
+
+void Segment::read(Range rows, const ColumnPlan& plan, Band& band) const {
+  const auto zero = static_cast<uint8_t>(midpoint(code()));
+  const int64_t row_bytes = plan.packed_columns * unpacked_bytes(code());
+  band.codes.resize(rows.size() * row_bytes);
+  band.scales.assign(rows.size() * plan.runs(), 1);
+  band.zeros.assign(rows.size() * plan.runs(), zero);
+  band.row_scales.assign(rows.size(), 0);
+  const int64_t real_rows = std::clamp<int64_t>(rows_ - rows.begin, 0, rows.size());
+  std::fill(band.codes.begin() + real_rows * row_bytes, band.codes.end(), zero);
+
+  const bool run_scales = has_run_scales();
+  int64_t part_begin = 0;
+  for (const Weight& part : parts_) {
+    const Range overlap{std::max<int64_t>(rows.begin - part_begin, 0),
+                        std::min(rows.end - part_begin, part.rows())};
+    if (overlap.size() > 0) {
+      read_part(part, overlap, plan, run_scales, part_begin + overlap.begin - rows.begin, band);
+    }
+    part_begin += part.rows();
+  }
+}
+
+}  // namespace sprat

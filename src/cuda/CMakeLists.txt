@@ -1,0 +1,1 @@
+sprat_component(cuda absent.cpp)

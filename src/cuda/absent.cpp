@@ -1,0 +1,30 @@
+// The backend of a build without CUDA.
+
+#include "core/text.h"
+#include "cuda/backend.h"
+
+namespace sprat::cuda {
+namespace {
+
+[[noreturn]] void refuse(int device) {
+  fail("cannot use cuda:{}: sprat was built without CUDA; install it again with nvcc on PATH",
+       device);
+}
+
+}  // namespace
+
+bool is_built() { return false; }
+
+int device_count() { return 0; }
+
+std::string_view kernel_path(int device) { refuse(device); }
+
+std::shared_ptr<void> allocate(size_t /*bytes*/, int device) { refuse(device); }
+
+std::unique_ptr<PackedSegment> pack(const Segment& /*segment*/, std::span<const float> /*bias*/,
+                                    Activations /*activations*/, int device,
+                                    const PackContext& /*context*/) {
+  refuse(device);
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+// What the layers call. It needs no CUDA header, and a build without CUDA has it too.
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "core/packed_segment.h"
+#include "core/segment.h"
+
+namespace sprat::cuda {
+
+bool is_built();
+
+int device_count();
+
+/// "hopper" or "portable", from the GPU and `SPRAT_CUDA_KERNELS`. Throws if sprat cannot use it.
+std::string_view kernel_path(int device);
+
+std::shared_ptr<void> allocate(size_t bytes, int device);
+
+/// `bias` is empty or has a value for each row. The result keeps the kernels that `kernel_path`
+/// names now.
+std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const float> bias,
+                                    Activations activations, int device,
+                                    const PackContext& context);
+
+}  // namespace sprat::cuda

@@ -1,0 +1,3 @@
+sprat_component(layers
+  device.cpp
+  linear.cpp)

@@ -1,0 +1,1 @@
+sprat_component(reference linear.cpp)

@@ -1,4 +1,5 @@
 sprat_component(core
+  bit_stream.cpp
   column_plan.cpp
   convert.cpp
   names.cpp

@@ -14,7 +14,8 @@ namespace sprat {
 Scheme parse_scheme(std::string_view name);
 
 /// Rounds a matrix of fp32, fp16 or bf16 to the nearest codes of a scheme that `parse_scheme`
-/// knows. The result owns its memory.
+/// knows, as compressed-tensors does. Scales have the matrix's type unless the scheme fixes one.
+/// The result owns its memory. Throws if a value is NaN or infinite.
 Weight quantize(const Tensor& matrix, std::string_view scheme,
                 Executor& executor = openmp_executor());
 

@@ -1,0 +1,3 @@
+sprat_component(quantize
+  quantize.cpp
+  schemes.cpp)

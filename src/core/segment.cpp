@@ -33,6 +33,18 @@ void check_e4m3(const Weight& part, int64_t row, std::span<const uint8_t> codes)
   fail("{}: the weight at row {}, column {} is NaN", part.name(), row, bad - codes.begin());
 }
 
+/// Copies one run's codes out of a row, in which column -1 is the padding.
+void gather_run(const uint8_t* __restrict row, std::span<const int32_t> sources,
+                uint8_t* __restrict out) {
+  // A run's columns ascend and its padding comes last, so its ends show whether it has gaps.
+  if (sources.back() - sources.front() + 1 == std::ssize(sources)) {
+    std::memcpy(out, row + sources.front(), sources.size());
+    return;
+  }
+#pragma GCC unroll 8
+  for (const int32_t source : sources) *out++ = row[source];
+}
+
 /// Moves a row of codes from natural to packed order. Padding takes its run's zero point.
 void arrange_row(const ColumnPlan& plan, const uint8_t* zeros, uint8_t* codes,
                  std::vector<uint8_t>& scratch) {
@@ -42,15 +54,21 @@ void arrange_row(const ColumnPlan& plan, const uint8_t* zeros, uint8_t* codes,
     }
     return;
   }
-  // Source -1 reads the slot before the row.
   scratch.resize(plan.columns + 1);
   std::copy_n(codes, plan.columns, scratch.begin() + 1);
   for (int64_t run = 0; run < plan.runs(); ++run) {
     scratch[0] = zeros[run];
-    for (int64_t k = run * plan.run_length; k < (run + 1) * plan.run_length; ++k) {
-      codes[k] = scratch[plan.source_columns[k] + 1];
-    }
+    const int64_t first = run * plan.run_length;
+    gather_run(&scratch[1], std::span(plan.source_columns).subspan(first, plan.run_length),
+               codes + first);
   }
+}
+
+/// Spreads one row's values from its groups to its runs.
+template <class T>
+void spread_to_runs(std::span<const int32_t> run_groups, const T* __restrict of_group,
+                    int64_t first_group, T* __restrict out) {
+  for (const int32_t group : run_groups) *out++ = of_group[group - first_group];
 }
 
 /// Reads `rows` of one part into the band, from the band's row `first`.
@@ -71,10 +89,13 @@ void read_part(const Weight& part, Range rows, const ColumnPlan& plan, bool has_
   for (int64_t row = 0; row < rows.size(); ++row) {
     const int64_t at = first + row;
     band.row_scales[at] = part.row_scale(rows.begin + row) * (has_run_scales ? 1 : scales[row]);
-    for (int64_t run = 0; run < plan.runs(); ++run) {
-      const int64_t group = row * groups.size() + plan.run_groups[run] - groups.begin;
-      band.zeros[at * plan.runs() + run] = zeros[group];
-      if (has_run_scales) band.scales[at * plan.runs() + run] = scales[group];
+    if (part.scheme().zero_points) {
+      spread_to_runs(plan.run_groups, &zeros[row * groups.size()], groups.begin,
+                     &band.zeros[at * plan.runs()]);
+    }
+    if (has_run_scales) {
+      spread_to_runs(plan.run_groups, &scales[row * groups.size()], groups.begin,
+                     &band.scales[at * plan.runs()]);
     }
     const std::span<uint8_t> codes(&band.codes[at * row_bytes], used_bytes);
     if (is_plain(code)) {  // One group, so the order is natural.

@@ -17,12 +17,13 @@ constexpr int64_t kRowsPerRead = 64;
 
 bool is_finite(float value) { return std::abs(value) <= std::numeric_limits<float>::max(); }
 
-void check_extents(const StoredWeight& weight) {
-  if (std::min(weight.rows, weight.columns) < 1 ||
-      std::max(weight.rows, weight.columns) > kLargestExtent) {
-    fail("{}: found a [{}, {}] weight, needed 1 to {} rows and columns", weight.name, weight.rows,
-         weight.columns, kLargestExtent);
-  }
+/// How many blocks of `size` cover an axis, where 0 is the whole axis. Any size is safe.
+int64_t block_count(int64_t extent, int64_t size) {
+  return size == 0 || size >= extent ? 1 : ceil_div(extent, size);
+}
+
+void check_outline(const StoredWeight& weight) {
+  check_extents(weight.name, weight.rows, weight.columns);
   if (weight.scheme.group_size < 0 || weight.scheme.block_rows < 0) {
     fail("{}: found scale blocks of {} by {}, needed sizes of 0 or more", weight.name,
          weight.scheme.block_rows, weight.scheme.group_size);
@@ -48,7 +49,7 @@ void check_scales(const StoredWeight& weight) {
     fail("{}: found {} scales, needed a floating-point type", name, to_string(dtype));
   }
   const int64_t block_rows = weight.scheme.block_rows;
-  const int64_t blocks = block_rows == 0 ? 1 : ceil_div(weight.rows, block_rows);
+  const int64_t blocks = block_count(weight.rows, block_rows);
   const int64_t groups = group_count(weight);
   const int64_t last =
       grid.offset + (blocks - 1) * grid.block_stride + (groups - 1) * grid.group_stride;
@@ -124,6 +125,9 @@ void check_input_format(const StoredWeight& weight) {
   if (!is_finite(input.scale) || input.scale <= 0) {
     fail("{}: the input scale is {}, needed a finite value above 0", weight.name, input.scale);
   }
+  if (std::isnan(input.max_magnitude) || input.max_magnitude < 0) {
+    fail("{}: the input cap is {}, needed 0 or more", weight.name, input.max_magnitude);
+  }
   if (input.scaling == InputFormat::Scaling::PerGroup && input.group_size < 1) {
     fail("{}: found input groups of {}, needed 1 or more", weight.name, input.group_size);
   }
@@ -138,13 +142,19 @@ void check_input_format(const StoredWeight& weight) {
 
 }  // namespace
 
+void check_extents(std::string_view name, int64_t rows, int64_t columns) {
+  if (std::min(rows, columns) < 1 || std::max(rows, columns) > kLargestExtent) {
+    fail("{}: found a [{}, {}] weight, needed 1 to {} rows and columns", name, rows, columns,
+         kLargestExtent);
+  }
+}
+
 int64_t group_count(const StoredWeight& weight) {
-  const int64_t size = weight.scheme.group_size;
-  return size == 0 || size >= weight.columns ? 1 : ceil_div(weight.columns, size);
+  return block_count(weight.columns, weight.scheme.group_size);
 }
 
 StoredWeight validated(StoredWeight weight) {
-  check_extents(weight);
+  check_outline(weight);
   check_input_format(weight);
   check_factors(weight, "input factor", weight.input_scales, weight.columns);
   check_factors(weight, "global scale", weight.row_scales,

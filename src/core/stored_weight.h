@@ -4,6 +4,9 @@
 
 namespace sprat {
 
+/// Throws unless a weight may have this many rows and columns.
+void check_extents(std::string_view name, int64_t rows, int64_t columns);
+
 /// Groups in a row of the whole weight.
 int64_t group_count(const StoredWeight& weight);
 

@@ -17,7 +17,7 @@ constexpr int64_t kRowsPerTask = 32;
 Range shifted(Range range, int64_t offset) { return {range.begin + offset, range.end + offset}; }
 
 void check_cut(const Weight& weight, std::string_view axis, Range range, int64_t extent) {
-  if (range.begin < 0 || range.end > extent || range.size() < 1) {
+  if (range.begin < 0 || range.end > extent || range.begin >= range.end) {
     fail("{}: cannot take {} {} to {} of {}; a slice is a non-empty range inside the weight",
          weight.name(), axis, range.begin, range.end, extent);
   }
@@ -53,6 +53,8 @@ Weight Weight::plain(Tensor matrix) {
   }
   stored.rows = matrix.shape[0];
   stored.columns = matrix.shape[1];
+  check_extents(stored.name, stored.rows, stored.columns);
+  if (matrix.data == nullptr) fail("{}: the matrix has no data", stored.name);
   stored.nbytes = matrix.nbytes();
   stored.scheme.code = Code::F32;
   if (matrix.dtype == DType::F16) stored.scheme.code = Code::F16;
@@ -84,6 +86,8 @@ void Weight::dequantize(std::span<float> out, Executor& executor) const {
   }
   const std::vector<int32_t> group_of = column_groups();
   const Range used = groups();
+  const int64_t group_size = used.size() == 1 ? stored_->columns : scheme().group_size;
+  const int64_t first_group_end = group_size - columns_.begin % group_size;
   const int64_t row_bytes = columns() * unpacked_bytes(scheme().code);
   executor.run(ceil_div(rows(), kRowsPerTask), [&](int64_t task) {
     const Range band{task * kRowsPerTask, std::min((task + 1) * kRowsPerTask, rows())};
@@ -97,10 +101,20 @@ void Weight::dequantize(std::span<float> out, Executor& executor) const {
       float* values = &out[(band.begin + row) * columns()];
       code_values(scheme().code, &codes[row * row_bytes], columns(), values);
       const float outer_scale = row_scale(band.begin + row);
-      for (int64_t column = 0; column < columns(); ++column) {
-        const int64_t at = row * used.size() + group_of[column] - used.begin;
-        values[column] =
-            (values[column] - static_cast<float>(zeros[at])) * scales[at] * outer_scale;
+      const auto apply = [&](int32_t group, int64_t begin, int64_t end) {
+        const int64_t at = row * used.size() + group - used.begin;
+        const auto zero = static_cast<float>(zeros[at]);
+        const float scale = scales[at];
+        for (int64_t k = begin; k < end; ++k) values[k] = (values[k] - zero) * scale * outer_scale;
+      };
+      if (scheme().act_order) {
+        for (int64_t k = 0; k < columns(); ++k) apply(group_of[k], k, k + 1);
+        continue;
+      }
+      // A group at a time, which vectorizes. Only the first and the last can be cut short.
+      for (int64_t begin = 0, end = first_group_end; begin < columns(); end += group_size) {
+        apply(group_of[begin], begin, std::min(end, columns()));
+        begin = end;
       }
     }
   });

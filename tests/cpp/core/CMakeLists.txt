@@ -1,0 +1,10 @@
+sprat_test(core
+  bit_stream_test.cpp
+  column_plan_test.cpp
+  executor_test.cpp
+  input_rounding_test.cpp
+  names_test.cpp
+  reference_test.cpp
+  segment_test.cpp
+  small_floats_test.cpp
+  weight_test.cpp)

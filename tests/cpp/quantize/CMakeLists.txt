@@ -1,0 +1,1 @@
+sprat_test(quantize quantize_test.cpp)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,12 +23,14 @@ struct KvScales {
 /// files mapped, so they may outlive the checkpoint. Safe to use from several threads.
 class Checkpoint {
  public:
-  /// Reads the config and the tensor headers, and no tensor data. Throws for a damaged file, a
-  /// format that sprat cannot run, or a quantized module with a missing or unknown tensor.
+  /// Reads the config and the tensors' types and shapes, and no weights. Throws for a damaged
+  /// file, a format that sprat cannot run, or a quantized module with a missing or unknown tensor.
   explicit Checkpoint(const std::filesystem::path& folder);
 
-  /// Over tensors that a host has already read. `config` is the text of config.json.
-  Checkpoint(std::string_view config, std::vector<Tensor> tensors);
+  /// Over tensors that a host has already read. `config` is the text of config.json, and
+  /// `side_files` has that of files such as "hf_quant_config.json", by name.
+  Checkpoint(std::string_view config, std::vector<Tensor> tensors,
+             std::map<std::string, std::string> side_files = {});
 
   /// The dialect that a folder's config files declare, before any weights are there. Throws for a
   /// format that sprat cannot run.
@@ -42,8 +45,9 @@ class Checkpoint {
   /// The quantized modules, experts one by one, in natural order.
   const std::vector<std::string>& modules() const;
 
-  /// A quantized module's weight, or a plain `<module>.weight` matrix. Reads and checks its
-  /// scales, zero points and groups, and none of its codes.
+  /// A quantized module's weight, or a plain `<module>.weight` matrix as it is stored. Stacked
+  /// experts go by names such as "mlp.experts.3.up_proj", quantized or not. Reads and checks the
+  /// weight's scales, zero points and groups, and none of its codes.
   Weight weight(std::string_view module) const;
 
   /// The module's bias, one value per row; empty if it has none.

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/cache_scales.h"
+#include "checkpoint/expert_stack.h"
+#include "checkpoint/recognition.h"
+#include "sprat/checkpoint.h"
+
+namespace sprat::checkpoint {
+
+/// Accounts for every tensor of a checkpoint: each is part of a quantized module, a cache scale, or
+/// left to the host.
+class Catalog {
+ public:
+  Catalog(Recognition recognition, std::vector<Tensor> tensors);
+  Catalog(const Catalog&) = delete;
+  Catalog& operator=(const Catalog&) = delete;
+
+  std::string_view dialect() const { return recognition_.name(); }
+  const TensorTable& tensors() const { return model_.tensors; }
+  const std::vector<std::string>& modules() const { return modules_; }
+  const std::vector<std::string>& host_tensors() const { return host_tensors_; }
+
+  Weight weight(std::string_view name) const;
+  std::vector<float> bias(std::string_view name) const;
+  std::optional<KvScales> kv_scales(std::string_view attention) const;
+
+ private:
+  enum class Use : uint8_t {
+    Unknown,
+    Module,
+    CacheScale,
+    OtherCacheScale,  ///< For a cache that is not FP8; listed for the host.
+    Host,
+  };
+
+  /// A module, and where it lies if it is a stacked expert.
+  struct Location {
+    Module module;
+    std::optional<ExpertStack> stack{};
+    Projection projection = Projection::Down;
+  };
+
+  void add_cache_scales();
+  void add_module(std::string_view name);
+  void add_stack(std::string_view name);
+  /// Reads a module to check it and records its tensors' use. Returns whether it is quantized.
+  bool account_for(Module module);
+
+  Use& use_of(const Tensor& tensor) { return uses_[tensors().index_of(tensor)]; }
+  bool is_quantized(std::string_view name) const;
+  Module module_named(std::string_view name) const;
+  Location locate(std::string_view name) const;
+  std::optional<Draft> read(Module& module) const;
+
+  Recognition recognition_;
+  Model model_;
+  std::vector<Use> uses_;  ///< For each tensor.
+  CacheScales cache_scales_;
+  std::vector<std::string> modules_;
+  std::vector<std::string> host_tensors_;
+};
+
+}  // namespace sprat::checkpoint

@@ -1,0 +1,72 @@
+#include "sprat/checkpoint.h"
+
+#include <utility>
+
+#include "checkpoint/catalog.h"
+#include "checkpoint/recognition.h"
+#include "checkpoint/safetensors.h"
+#include "core/text.h"
+
+namespace sprat {
+
+using checkpoint::ConfigFiles;
+using checkpoint::Recognition;
+
+struct Checkpoint::State {
+  State(std::string_view config_text, Recognition recognition, std::vector<Tensor> tensors)
+      : catalog(std::move(recognition), std::move(tensors)), dialect(catalog.dialect()) {
+    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+    config =
+        config_text.substr(config_text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+  }
+
+  checkpoint::Catalog catalog;
+  std::string dialect;
+  std::string config;
+};
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder) {
+  const ConfigFiles files = ConfigFiles::read(folder);
+  // The format comes first: if it cannot run, there is no point in mending the files.
+  Recognition recognition = recognize(files);
+  state_ = std::make_shared<const State>(files.config, std::move(recognition),
+                                         checkpoint::read_model_tensors(folder));
+}
+
+Checkpoint::Checkpoint(std::string_view config, std::vector<Tensor> tensors,
+                       std::map<std::string, std::string> side_files)
+    : state_(std::make_shared<const State>(
+          config, recognize(ConfigFiles{std::string(config), std::move(side_files)}),
+          std::move(tensors))) {}
+
+std::string Checkpoint::dialect_of(const std::filesystem::path& folder) {
+  return std::string(recognize(ConfigFiles::read(folder)).name());
+}
+
+const std::string& Checkpoint::dialect() const { return state_->dialect; }
+
+const std::string& Checkpoint::config() const { return state_->config; }
+
+const std::vector<std::string>& Checkpoint::modules() const { return state_->catalog.modules(); }
+
+Weight Checkpoint::weight(std::string_view module) const { return state_->catalog.weight(module); }
+
+std::vector<float> Checkpoint::bias(std::string_view module) const {
+  return state_->catalog.bias(module);
+}
+
+std::optional<KvScales> Checkpoint::kv_scales(std::string_view attention) const {
+  return state_->catalog.kv_scales(attention);
+}
+
+const std::vector<std::string>& Checkpoint::unquantized_tensors() const {
+  return state_->catalog.host_tensors();
+}
+
+Tensor Checkpoint::tensor(std::string_view name) const {
+  const Tensor* found = state_->catalog.tensors().find(name);
+  if (found == nullptr) fail("{}: the checkpoint has no tensor of this name", name);
+  return *found;
+}
+
+}  // namespace sprat

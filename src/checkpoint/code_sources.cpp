@@ -1,0 +1,172 @@
+#include "checkpoint/code_sources.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "core/bit_stream.h"
+
+namespace sprat::checkpoint {
+namespace {
+
+/// Transposes a matrix of `Element` a tile at a time, through a buffer that stays in the
+/// first-level cache. Each visit to a stored row takes a cache line's worth.
+template <class Element>
+class TileTransposer {
+ public:
+  static constexpr int64_t kLines = 64 / sizeof(Element);
+  static constexpr int64_t kLineLength = 256;
+
+  explicit TileTransposer(const Tensor& matrix)
+      : data_(matrix.data), row_bytes_(matrix.shape[1] * kBytes) {}
+
+  /// Makes a line of each of at most `kLines` stored columns, from at most `kLineLength` rows.
+  void load(Range rows, Range columns) {
+    const std::byte* source = data_ + rows.begin * row_bytes_ + columns.begin * kBytes;
+    const int64_t row_bytes = row_bytes_;
+    for (int64_t row = 0; row < rows.size(); ++row, source += row_bytes) {
+      for (int64_t line = 0; line < columns.size(); ++line) {
+        lines_[line][row] = load_unaligned<Element>(source + line * kBytes);
+      }
+    }
+  }
+
+  const uint8_t* line(int64_t index) const {
+    return reinterpret_cast<const uint8_t*>(lines_[index].data());
+  }
+
+ private:
+  static constexpr int64_t kBytes = sizeof(Element);
+
+  const std::byte* data_;
+  int64_t row_bytes_;
+  /// The extra cache line keeps the lines out of each other's cache sets.
+  std::array<std::array<Element, kLineLength + kLines>, kLines> lines_;
+};
+
+/// Calls `visit` with the parts of `range` between multiples of `step`.
+template <class Visitor>
+void for_each_part(Range range, int64_t step, const Visitor& visit) {
+  for (int64_t begin = range.begin, end = 0; begin < range.end; begin = end) {
+    end = std::min(begin - begin % step + step, range.end);
+    visit(Range{begin, end});
+  }
+}
+
+template <class Element>
+class TransposedCodes final : public CodeSource {
+ public:
+  TransposedCodes(Tensor matrix, int bits) : matrix_(std::move(matrix)), bits_(bits) {}
+
+  void read(Range rows, Range columns, uint8_t* out, int64_t out_stride) const override {
+    using Tile = TileTransposer<Element>;
+    constexpr int64_t kElementBits = 8 * sizeof(Element);
+    // A multiple of 32 codes, so that every tile starts with an element.
+    const int64_t tile_codes = Tile::kLineLength * kElementBits / bits_ / 32 * 32;
+    const int64_t code_bytes = ceil_div(bits_, 8);
+    Tile tile(matrix_);
+    for_each_part(columns, tile_codes, [&](Range codes) {
+      const int64_t origin = codes.begin - codes.begin % 32;
+      const Range elements{origin * bits_ / kElementBits,
+                           ceil_div(codes.end * bits_, kElementBits)};
+      for_each_part(rows, Tile::kLines, [&](Range band) {
+        tile.load(elements, band);
+        for (int64_t row = band.begin; row < band.end; ++row) {
+          unpack_codes(
+              tile.line(row - band.begin), bits_, {codes.begin - origin, codes.end - origin},
+              out + (row - rows.begin) * out_stride + (codes.begin - columns.begin) * code_bytes);
+        }
+      });
+    });
+  }
+
+ private:
+  Tensor matrix_;
+  int bits_;
+};
+
+class InterleavedNibbleCodes final : public CodeSource {
+ public:
+  explicit InterleavedNibbleCodes(Tensor matrix) : matrix_(std::move(matrix)) {}
+
+  void read(Range rows, Range columns, uint8_t* out, int64_t out_stride) const override {
+    Tile tile(matrix_);
+    Octet octet;
+    for_each_part(columns, Tile::kLineLength, [&](Range part) {
+      for_each_part({rows.begin / 8, ceil_div(rows.end, 8)}, Tile::kLines, [&](Range words) {
+        tile.load(part, words);
+        for (int64_t word = words.begin; word < words.end; ++word) {
+          split(tile.line(word - words.begin), part.size(), octet);
+          const int64_t end = std::min(8 * word + 8, rows.end);
+          for (int64_t row = std::max(8 * word, rows.begin); row < end; ++row) {
+            std::memcpy(out + (row - rows.begin) * out_stride + (part.begin - columns.begin),
+                        octet[row % 8].data(), part.size());
+          }
+        }
+      });
+    });
+  }
+
+ private:
+  using Tile = TileTransposer<uint32_t>;
+  using Octet = std::array<std::array<uint8_t, Tile::kLineLength>, 8>;
+
+  /// Deals the nibbles of `count` words to their eight rows, in a form that vectorizes.
+  static void split(const uint8_t* __restrict words, int64_t count, Octet& __restrict rows) {
+    constexpr int kRowOfLowNibble[] = {0, 4, 1, 5};
+    for (int64_t i = 0; i < count; ++i) {
+      for (int byte = 0; byte < 4; ++byte) {
+        rows[kRowOfLowNibble[byte]][i] = words[4 * i + byte] & 15;
+        rows[kRowOfLowNibble[byte] + 2][i] = words[4 * i + byte] >> 4;
+      }
+    }
+  }
+
+  Tensor matrix_;
+};
+
+class AlternateRows final : public CodeSource {
+ public:
+  AlternateRows(std::shared_ptr<const CodeSource> source, int64_t first, int code_bytes)
+      : source_(std::move(source)), first_(first), code_bytes_(code_bytes) {}
+
+  void read(Range rows, Range columns, uint8_t* out, int64_t out_stride) const override {
+    // A transposed source is slow at single rows, so the unwanted ones are read too.
+    constexpr int64_t kBandRows = 16;
+    const int64_t row_bytes = columns.size() * code_bytes_;
+    std::vector<uint8_t> pairs(2 * kBandRows * row_bytes);
+    for_each_part(rows, kBandRows, [&](Range band) {
+      source_->read({2 * band.begin, 2 * band.end}, columns, pairs.data(), row_bytes);
+      for (int64_t row = 0; row < band.size(); ++row, out += out_stride) {
+        std::copy_n(pairs.data() + (2 * row + first_) * row_bytes, row_bytes, out);
+      }
+    });
+  }
+
+ private:
+  std::shared_ptr<const CodeSource> source_;
+  int64_t first_;
+  int code_bytes_;
+};
+
+}  // namespace
+
+std::shared_ptr<const CodeSource> transposed_codes(Tensor matrix, int bits) {
+  switch (size_of(matrix.dtype)) {
+    case 1: return std::make_shared<TransposedCodes<uint8_t>>(std::move(matrix), bits);
+    case 2: return std::make_shared<TransposedCodes<uint16_t>>(std::move(matrix), bits);
+    default: return std::make_shared<TransposedCodes<uint32_t>>(std::move(matrix), bits);
+  }
+}
+
+std::shared_ptr<const CodeSource> interleaved_nibble_codes(Tensor matrix) {
+  return std::make_shared<InterleavedNibbleCodes>(std::move(matrix));
+}
+
+std::shared_ptr<const CodeSource> alternate_rows(std::shared_ptr<const CodeSource> source,
+                                                 int64_t first, int code_bytes) {
+  return std::make_shared<AlternateRows>(std::move(source), first, code_bytes);
+}
+
+}  // namespace sprat::checkpoint

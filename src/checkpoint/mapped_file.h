@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+namespace sprat::checkpoint {
+
+/// A whole file, mapped read-only. It holds no descriptor, so a model may have any number of
+/// shards.
+class MappedFile {
+ public:
+  /// Follows symbolic links. Throws for anything but a regular file with content of its own.
+  explicit MappedFile(const std::filesystem::path& path);
+  ~MappedFile();
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
+
+ private:
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+/// Whether the folder lists this path. A broken link counts, so that opening it reports it.
+bool is_listed(const std::filesystem::path& path);
+
+}  // namespace sprat::checkpoint

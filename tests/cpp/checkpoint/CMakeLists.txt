@@ -1,0 +1,2 @@
+sprat_test(checkpoint
+  producers_test.cpp)

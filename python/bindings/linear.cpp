@@ -1,0 +1,73 @@
+#include "sprat/linear.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+
+#include <bit>
+#include <optional>
+#include <tuple>
+
+#include "bindings.h"
+
+namespace sprat::python {
+namespace {
+
+/// Takes memory from `empty`, which returns a torch tensor of that many bytes.
+Allocator torch_allocator(nb::handle empty) {
+  return [empty](size_t bytes, Device /*device*/) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object tensor = empty(bytes);
+    return owned_by(std::bit_cast<void*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")())), tensor);
+  };
+}
+
+void construct(Linear* self, const std::vector<Weight>& parts,
+               const std::optional<nb::capsule>& bias, int device, std::string_view activations,
+               const nb::callable& empty, uintptr_t stream) {
+  LinearOptions options{device_of(device), parse_activations(activations)};
+  if (bias) options.bias = floats_of(*bias);
+  const PackContext context{.allocator = torch_allocator(empty),
+                            .stream = std::bit_cast<Stream>(stream)};
+  const nb::gil_scoped_release unlocked;
+  new (self) Linear(parts, options, context);
+}
+
+void forward(const Linear& self, const nb::capsule& x, const nb::capsule& y, uintptr_t workspace,
+             size_t workspace_bytes, uintptr_t stream) {
+  const ConstMatrixView input = const_matrix_of(x);
+  const MatrixView output = matrix_of(y);
+  const nb::gil_scoped_release unlocked;
+  self.forward(input, output,
+               {.workspace = {std::bit_cast<std::byte*>(workspace), workspace_bytes},
+                .stream = std::bit_cast<Stream>(stream)});
+}
+
+auto launches(const Linear& self, int64_t tokens, std::string_view dtype) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view, std::string>> rows;
+  for (const auto& [outputs, activations, kernel] : self.launches(tokens, parse_dtype(dtype))) {
+    rows.emplace_back(outputs.begin, outputs.end, to_string(activations), kernel);
+  }
+  return rows;
+}
+
+}  // namespace
+
+void bind_linear(nb::module_& module) {
+  module.def("check_activations", [](std::string_view name) { parse_activations(name); }, "name"_a);
+
+  nb::class_<Linear>(module, "Linear")
+      .def("__init__", construct, "parts"_a, "bias"_a.none(), "device"_a, "activations"_a,
+           "empty"_a, "stream"_a)
+      .def_prop_ro("in_features", &Linear::in_features)
+      .def_prop_ro("out_features", &Linear::out_features)
+      .def_prop_ro("nbytes", &Linear::nbytes)
+      .def("launches", launches, "tokens"_a, "dtype"_a)
+      // No argument names: nanobind then dispatches these two by its fastest route.
+      .def("workspace_bytes",
+           [](const Linear& self, const nb::capsule& x) {
+             return self.workspace_bytes(const_matrix_of(x));
+           })
+      .def("forward", forward);
+}
+
+}  // namespace sprat::python

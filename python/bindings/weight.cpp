@@ -1,0 +1,74 @@
+#include "sprat/weight.h"
+
+#include <nanobind/stl/pair.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings.h"
+#include "core/text.h"
+#include "sprat/quantize.h"
+#include "sprat/reference.h"
+
+namespace sprat::python {
+namespace {
+
+using Bounds = std::pair<int64_t, int64_t>;
+
+void reference_linear(const Weight& weight, const nb::capsule& x, std::string_view activations,
+                      const nb::capsule& out) {
+  const ConstMatrixView input = const_matrix_of(x);
+  const std::span<std::byte> output = host_bytes_of(out, DType::F64);
+  const nb::gil_scoped_release unlocked;
+  const std::vector<double> y = reference::linear(weight, input, parse_activations(activations));
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(y));
+  if (bytes.size() != output.size()) {
+    fail("{}: found room for {} bytes, needed {}", weight.name(), output.size(), bytes.size());
+  }
+  std::ranges::copy(bytes, output.begin());
+}
+
+}  // namespace
+
+void bind_weight(nb::module_& module) {
+  nb::class_<Weight>(module, "Weight")
+      .def_static("plain", &Weight::plain, "matrix"_a)
+      .def_prop_ro("name", &Weight::name)
+      .def_prop_ro("rows", &Weight::rows)
+      .def_prop_ro("columns", &Weight::columns)
+      .def_prop_ro("nbytes", &Weight::nbytes)
+      .def_prop_ro("scheme", [](const Weight& self) { return to_string(self.scheme()); })
+      .def_prop_ro("code", [](const Weight& self) { return to_string(self.scheme().code); })
+      .def_prop_ro("declared_activations",
+                   [](const Weight& self) { return to_string(self.scheme().input); })
+      .def_prop_ro("input_scales",
+                   [](const Weight& self) {
+                     const std::span<const float> scales = self.input_scales();
+                     return std::vector<float>(scales.begin(), scales.end());
+                   })
+      .def(
+          "slice",
+          [](const Weight& self, Bounds rows, Bounds columns) {
+            return self.slice({rows.first, rows.second}, {columns.first, columns.second});
+          },
+          "rows"_a, "columns"_a)
+      .def(
+          "dequantize",
+          [](const Weight& self, const nb::capsule& out) {
+            const std::span<float> values = floats_of(out);
+            const nb::gil_scoped_release unlocked;
+            self.dequantize(values);
+          },
+          "out"_a);
+
+  module.def(
+      "code_of", [](std::string_view scheme) { return to_string(parse_scheme(scheme).code); },
+      "scheme"_a);
+  module.def(
+      "quantize",
+      [](const Tensor& matrix, std::string_view scheme) { return quantize(matrix, scheme); },
+      "matrix"_a, "scheme"_a, WithoutGil());
+  module.def("reference_linear", reference_linear, "weight"_a, "x"_a, "activations"_a, "out"_a);
+}
+
+}  // namespace sprat::python

@@ -1,0 +1,66 @@
+"""A published model's config and tensors."""
+
+import json
+import os
+from typing import Any
+
+import torch
+
+from sprat import _core
+from sprat.devices import DeviceLike
+from sprat.hub import ModelFiles
+from sprat.linear import Linear
+from sprat.tensors import copy_of
+from sprat.weight import Weight
+
+
+class Checkpoint:
+    """A folder or a hub id, mapped and validated. Opening one reads no tensor data."""
+
+    def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        files = ModelFiles(model, revision)
+        _core.Checkpoint.dialect_of(files.folder)  # Refuses a format before its download.
+        self.folder = files.fetch_weights()
+        self.native = _core.Checkpoint(self.folder)
+
+    @property
+    def dialect(self) -> str:
+        """Such as "gptq", "awq" or "compressed-tensors"; "none" for an unquantized model."""
+        return self.native.dialect
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The content of config.json."""
+        return dict(json.loads(self.native.config))
+
+    @property
+    def modules(self) -> list[str]:
+        """The quantized modules, experts one by one."""
+        return self.native.modules
+
+    @property
+    def unquantized_tensors(self) -> list[str]:
+        """All tensors but those of quantized modules and cache scales."""
+        return self.native.unquantized_tensors
+
+    def weight(self, module: str) -> Weight:
+        """A quantized module's weight, or a plain `<module>.weight` matrix as it is stored."""
+        return Weight.read(lambda: self.native.weight(module))
+
+    def bias(self, module: str) -> torch.Tensor | None:
+        """A module's bias in float32, if it has one."""
+        values = self.native.bias(module)
+        return torch.tensor(values, dtype=torch.float32, device="cpu") if values else None
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A copy of any stored tensor."""
+        return copy_of(self.native.tensor(name))
+
+    def linear(self, module: str, device: DeviceLike = "cpu", activations: str = "auto") -> Linear:
+        """A module as a layer, with its stored bias."""
+        layer = Linear(self.weight(module), self.bias(module), device, activations)
+        self.native.release_pages()
+        return layer
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.folder)!r}, dialect={self.dialect!r})"

@@ -1,0 +1,44 @@
+"""Where layers can run."""
+
+import torch
+
+from sprat import _core
+from sprat.errors import Error, explained
+
+DeviceLike = torch.device | str | int
+
+
+def default_device() -> torch.device:
+    """The current GPU if both sprat and torch can use it, otherwise the CPU."""
+    usable = _core.cuda_device_count() > 0 and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if usable else torch.device("cpu")
+
+
+def kernel_path(device: DeviceLike = "cpu") -> str:
+    """The kernels that layers built now on `device` use, such as "avx512" or "hopper"."""
+    return _core.kernel_path(index_of(resolve(device)))
+
+
+def resolve(device: DeviceLike) -> torch.device:
+    """`device` as its tensors report it. Raises unless sprat can run there."""
+    with explained(f"unknown device {device!r}"):
+        device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise Error(f"cannot run on {device}; needed cpu or cuda")
+    if not torch.cuda.is_available():
+        raise Error(f"cannot run on {device}: torch finds no GPU")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    _core.kernel_path(index)
+    return torch.device("cuda", index)
+
+
+def index_of(device: torch.device) -> int:
+    """The extension's number for a resolved device."""
+    return device.index if device.type == "cuda" else -1
+
+
+def current_stream(index: int) -> int:
+    """The handle of torch's current stream. The public route to it costs more than a launch."""
+    return torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0

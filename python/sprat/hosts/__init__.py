@@ -1,0 +1,1 @@
+"""Adapters for the engines that sprat plugs into."""

@@ -1,0 +1,5 @@
+"""Loads a checkpoint as a transformers model whose linear layers run in sprat."""
+
+from sprat.hosts.transformers.loader import LayerReport, Loader, load
+
+__all__ = ["LayerReport", "Loader", "load"]

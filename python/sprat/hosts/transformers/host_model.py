@@ -1,0 +1,90 @@
+"""Has transformers build the model around the layers that sprat packs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging import ERROR
+from typing import Any, NoReturn
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import logging
+
+from sprat.checkpoint import Checkpoint
+from sprat.errors import Error, explained
+from sprat.hosts.transformers.plan import Plan
+
+
+def load_host_model(
+    skeleton: PreTrainedModel, checkpoint: Checkpoint, plan: Plan
+) -> PreTrainedModel:
+    """The model on the CPU, with norms, embeddings and biases, and stand-ins for the matrices.
+
+    A stand-in is one element, expanded. transformers renames, ties and counts it like any tensor.
+    """
+    tensors: dict[str, Any] = {
+        name: torch.zeros((), dtype=dtype, device="cpu").expand(shape)
+        for name, (shape, dtype) in plan.stand_ins.items()
+    }
+    tensors |= {f"{module}.bias": checkpoint.bias(module) for module in plan.host_biases}
+    for name in plan.host_tensors:
+        tensors[name] = checkpoint.tensor(name)
+        checkpoint.native.release_pages()
+
+    architecture: Any = type(skeleton)
+    model: PreTrainedModel
+    with explained(f"{checkpoint.folder}: transformers cannot load this model"), _quietly():
+        model, report = architecture.from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=tensors,
+            dtype=skeleton.dtype,
+            generation_config=_generation_config(checkpoint),
+            use_kernels=False,  # They are code from the hub.
+            ignore_mismatched_sizes=True,  # To name them below.
+            output_loading_info=True,
+        )
+    _check(report, checkpoint, architecture.__name__)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+    return model.requires_grad_(False)
+
+
+def _generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
+    if not (checkpoint.folder / "generation_config.json").exists():
+        return None
+    return GenerationConfig.from_pretrained(checkpoint.folder)
+
+
+def _check(report: dict[str, Any], checkpoint: Checkpoint, architecture: str) -> None:
+    problems = [
+        *(f"{key} is missing" for key in sorted(report["missing_keys"])),
+        *(f"{key} is stored but unused" for key in sorted(report["unexpected_keys"])),
+        *(
+            f"{key} has the shape {list(found)}, needed {list(needed)}"
+            for key, found, needed in sorted(report["mismatched_keys"])
+        ),
+        *report["error_msgs"],
+    ]
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise Error(
+            f"{checkpoint.folder} does not fit {architecture}: {'; '.join(problems[:3])}{more}"
+        )
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise Error("cannot save a model whose layers are packed; its checkpoint is the saved form")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers' bar would count stand-ins, and `_check` raises what its report would list."""
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(max(verbosity, ERROR))
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,188 @@
+"""`sprat.load`."""
+
+import logging
+import math
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from sprat import _core, devices
+from sprat.checkpoint import Checkpoint
+from sprat.errors import Error
+from sprat.hosts.transformers.host_model import load_host_model
+from sprat.hosts.transformers.plan import Layer, Plan
+from sprat.hosts.transformers.policy import reason_to_keep
+from sprat.hosts.transformers.skeleton import build_skeleton, checked_dtype
+from sprat.hub import ModelFiles
+from sprat.linear import Linear
+from sprat.tensors import copy_of, dtype_of, native_matrix
+from sprat.weight import Weight
+
+_log = logging.getLogger("sprat")
+
+#: Told the weights packed so far, and their total.
+Progress = Callable[[int, int], None]
+
+
+class LayerReport(NamedTuple):
+    """What became of one linear layer."""
+
+    scheme: str
+    reason: str  #: "as stored", "quantized at load", or why `quantize=` left it alone.
+
+
+class Loader:
+    """`load` in two steps. The first needs only the config, and refuses what it can from that."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        quantize: str | None = None,
+        device: devices.DeviceLike = "cpu",
+        activations: str = "auto",
+        dtype: torch.dtype | str | None = None,
+        attn_implementation: str | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.device = devices.resolve(device)
+        self._scheme = None if quantize is None else str(quantize)
+        self._activations = str(activations)
+        self._code = None if self._scheme is None else _core.code_of(self._scheme)
+        _core.check_activations(self._activations)
+        dtype = checked_dtype(dtype)
+
+        self.files = ModelFiles(model, revision, with_code=trust_remote_code)
+        dialect = _core.Checkpoint.dialect_of(self.files.folder)
+        if quantize is not None and dialect != "none":
+            raise Error(
+                f"{self.files.name} is already quantized ({dialect}), and weights are never "
+                "rounded twice; load it without quantize"
+            )
+        self.skeleton = build_skeleton(
+            self.files.folder, dtype, attn_implementation, trust_remote_code
+        )
+
+    def load(self, progress: Progress | None = None) -> PreTrainedModel:
+        checkpoint = Checkpoint(self.files.fetch_weights())
+        plan = Plan(self.skeleton, checkpoint)
+        self._check_quantized(checkpoint, plan)
+        model = load_host_model(self.skeleton, checkpoint, plan)
+
+        # The largest go first, so that their files' pages come and go while little else is there.
+        layers = sorted(plan.layers.values(), key=lambda layer: -math.prod(layer.shape))
+        done, total = 0, sum(math.prod(layer.shape) for layer in layers)
+        reports = {}
+        for layer in layers:
+            if progress:
+                progress(done, total)
+            reports[layer.path] = self._replace(model, checkpoint, layer)
+            checkpoint.native.release_pages()
+            done += math.prod(layer.shape)
+        if progress:
+            progress(done, total)
+
+        model.sprat_layers = {layer.path: reports[layer.path] for layer in plan.layers.values()}  # type: ignore[assignment]
+        model.to(self.device)
+        return model
+
+    def _check_quantized(self, checkpoint: Checkpoint, plan: Plan) -> None:
+        """Finds bad shapes and scales before any code is read."""
+        codes = {self._code}
+        for layer in plan.layers.values():
+            if layer.quantized is None:
+                continue
+            weight = checkpoint.weight(layer.quantized)
+            if weight.shape != layer.shape:
+                raise Error(
+                    f"{layer.quantized}: found the shape {list(weight.shape)}, "
+                    f"needed {list(layer.shape)}"
+                )
+            codes.add(weight.native.code)
+            checkpoint.native.release_pages()
+        if codes & {"e2m1", "e4m3"} and devices.kernel_path(self.device) == "portable":
+            _log.warning(
+                "%s takes sprat's portable kernels, which multiply FP4 and FP8 weights "
+                "with 16-bit activations (weight-only)",
+                self.device,
+            )
+
+    def _replace(self, model: PreTrainedModel, checkpoint: Checkpoint, layer: Layer) -> LayerReport:
+        module = model.get_submodule(layer.path)
+        matrix = module.get_parameter("weight")
+        reason, scheme = "as stored", None
+        if self._scheme is not None:
+            kept = reason_to_keep(layer, self.skeleton)
+            reason, scheme = kept or "quantized at load", None if kept else self._scheme
+
+        if layer.quantized is not None:
+            weight = checkpoint.weight(layer.quantized)
+        elif layer.plain is not None:
+            weight = _read_plain(checkpoint, layer.plain, layer.is_transposed, matrix.dtype, scheme)
+        else:
+            derived = native_matrix(matrix.T if layer.is_transposed else matrix, layer.path)
+            weight = Weight(_as_weight(derived, scheme))
+
+        bias = dict(module.named_parameters()).get("bias")
+        packed = Linear(weight, bias, self.device, self._activations).to(matrix.dtype)
+        model.set_submodule(layer.path, packed.eval())
+        model.all_tied_weights_keys.pop(f"{layer.path}.weight", None)
+        _log.info("%s: %s (%s)", layer.path, weight.scheme, reason)
+        return LayerReport(weight.scheme, reason)
+
+
+def _as_weight(matrix: _core.Tensor, scheme: str | None) -> _core.Weight:
+    return _core.Weight.plain(matrix) if scheme is None else _core.quantize(matrix, scheme)
+
+
+def _read_plain(
+    checkpoint: Checkpoint, name: str, is_transposed: bool, dtype: torch.dtype, scheme: str | None
+) -> Weight:
+    """A stored matrix, straight from its file unless it must be transposed or narrowed."""
+
+    def read() -> _core.Weight:
+        stored = checkpoint.native.tensor(name)
+        stored_type = dtype_of(stored)
+        widest = dtype if scheme is None else torch.float32
+        if is_transposed or stored_type.itemsize > widest.itemsize:
+            matrix = copy_of(stored)
+            checkpoint.native.release_pages()
+            if stored_type.itemsize > widest.itemsize:
+                matrix = matrix.to(widest)
+            stored = native_matrix(matrix.T if is_transposed else matrix, name)
+        return _as_weight(stored, scheme)
+
+    return Weight.read(read)
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    device: devices.DeviceLike = "cpu",
+    activations: str = "auto",
+    dtype: torch.dtype | str | None = None,
+    attn_implementation: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> PreTrainedModel:
+    """A transformers model, from a folder or a hub id, whose linear layers run in sprat.
+
+    `quantize` names a scheme for an unquantized model. `dtype` is that of the activations, and
+    defaults to the config's. `model.sprat_layers` maps each layer to a `LayerReport`.
+    """
+    return Loader(
+        model,
+        quantize=quantize,
+        device=device,
+        activations=activations,
+        dtype=dtype,
+        attn_implementation=attn_implementation,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    ).load(progress)

@@ -1,0 +1,34 @@
+"""The `sprat` command. Each subcommand is a module with `add_parser`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import sprat
+from sprat.cli import run, terminal
+
+_COMMANDS = (run,)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="sprat", description=sprat.__doc__)
+    parser.add_argument("--version", action="version", version=f"sprat {sprat.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(commands)
+    options = parser.parse_args(arguments)
+
+    terminal.take_over_messages()
+    try:
+        options.command(options)
+    except (sprat.Error, MemoryError) as error:
+        terminal.note(f"sprat: error: {str(error) or 'out of memory'}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left. Python would complain when it flushes the rest at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

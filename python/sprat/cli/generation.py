@@ -1,0 +1,121 @@
+"""`sprat run`: loads a model and streams its text."""
+
+import argparse
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
+
+from sprat.cli import terminal
+from sprat.cli.options import loader_for
+from sprat.devices import kernel_path
+from sprat.errors import Error, explained
+from sprat.hosts.transformers import LayerReport, Loader
+
+
+class _Streamer(TextStreamer):
+    """Prints tokens as they come, and notes when each came."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []  #: The first is the prompt's.
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)  # type: ignore[no-untyped-call]
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        terminal.write(text + "\n" * stream_end)
+
+
+def generate(options: argparse.Namespace) -> None:
+    loader = loader_for(options)
+    if not loader.skeleton.can_generate():
+        raise Error(f"{options.model} is {type(loader.skeleton).__name__}, which writes no text")
+    tokenizer = _tokenizer(loader, options.trust_remote_code)
+    is_chat = bool(tokenizer.chat_template) and not options.raw
+    prompt = _encode(tokenizer, options.prompt, is_chat)
+    room = _room_after(prompt, loader.skeleton)
+
+    with explained(f"cannot load {options.model}"), terminal.progress_bar("Loading") as progress:
+        model: Any = loader.load(progress)
+    terminal.note(_summary(model))
+
+    settings: dict[str, Any] = {"max_new_tokens": min(options.max_tokens, room)}
+    if options.temperature is not None:
+        settings["do_sample"] = options.temperature > 0
+        if options.temperature > 0:
+            settings["temperature"] = options.temperature
+    if options.compile and loader.device.type == "cuda":
+        settings["cache_implementation"] = "static"
+    if options.seed is not None:
+        torch.manual_seed(options.seed % 2**64)
+
+    if not is_chat and not model.config.is_encoder_decoder:
+        terminal.write(options.prompt)
+    ids = torch.tensor([prompt], device=loader.device)
+    streamer = _Streamer(tokenizer)
+    # Inference mode spares every small operation its bookkeeping; compiled graphs have none.
+    with explained("cannot generate"), torch.inference_mode(not options.compile):
+        model.generate(
+            ids, attention_mask=torch.ones_like(ids), streamer=streamer, num_beams=1, **settings
+        )
+    terminal.note(_speed(len(prompt), streamer.times))
+
+
+def _tokenizer(loader: Loader, trust_remote_code: bool) -> Any:
+    with explained(f"{loader.files.name}: cannot load the tokenizer"):
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            loader.files.folder, trust_remote_code=trust_remote_code
+        )
+    # Without its files, transformers makes a tokenizer that knows only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Error(f"{loader.files.name}: found no tokenizer; needed tokenizer.json")
+    return tokenizer
+
+
+def _encode(tokenizer: Any, prompt: str, is_chat: bool) -> list[int]:
+    with explained("cannot encode the prompt"):
+        if is_chat:
+            encoded = tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True, return_dict=True
+            )
+        else:
+            encoded = tokenizer(prompt)
+    if not encoded["input_ids"]:
+        raise Error("the prompt is empty")
+    return list(encoded["input_ids"])
+
+
+def _room_after(prompt: list[int], skeleton: PreTrainedModel) -> float:
+    """How many more tokens the model's context holds."""
+    config = skeleton.config.get_text_config()
+    if max(prompt) >= (known := getattr(config, "vocab_size", float("inf"))):
+        raise Error(f"the tokenizer gives the token {max(prompt)}, but the model knows {known}")
+    context: float = getattr(config, "max_position_embeddings", None) or float("inf")
+    if len(prompt) >= context:
+        raise Error(f"the prompt has {len(prompt)} tokens, but the model's context is {context}")
+    return context - len(prompt)
+
+
+def _summary(model: Any) -> str:
+    reports: Counter[LayerReport] = Counter(model.sprat_layers.values())
+    layers = ", ".join(
+        f"{count} {report.scheme} ({report.reason})" for report, count in reports.most_common()
+    )
+    return (
+        f"{type(model).__name__} on {model.device} ({kernel_path(model.device)}), "
+        f"{model.get_memory_footprint() / 1e6:,.0f} MB. Layers: {layers}.\n"
+    )
+
+
+def _speed(prompt_tokens: int, times: list[float]) -> str:
+    start, first, *rest = times
+    # The first token's time is the prompt's, so it counts only when there is no other.
+    rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
+    return (
+        f"\n{len(rest) + 1} tokens at {rate:.1f} tokens/s, "
+        f"after a prompt of {prompt_tokens} in {first - start:.2f} s."
+    )

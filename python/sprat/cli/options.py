@@ -1,0 +1,48 @@
+"""The flags of every command that loads a model."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sprat.hosts.transformers import Loader
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    group = parser.add_argument_group("loading")
+    group.add_argument(
+        "--quantize", metavar="SCHEME", help="quantize as it loads: int4-g128, w8a8, fp8, ..."
+    )
+    group.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    group.add_argument(
+        "--activations",
+        choices=("auto", "wide", "declared", "int8"),
+        default="auto",
+        help="the precision of each layer's input (default: auto)",
+    )
+    group.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="the type of everything between the layers (default: the config's)",
+    )
+    group.add_argument("--revision", help="a branch, tag or commit on the hub")
+    group.add_argument(
+        "--trust-remote-code", action="store_true", help="run Python code that the model ships"
+    )
+
+
+def loader_for(options: argparse.Namespace) -> Loader:
+    from sprat.devices import default_device
+    from sprat.hosts.transformers import Loader
+
+    return Loader(
+        options.model,
+        quantize=options.quantize,
+        device=options.device or default_device(),
+        activations=options.activations,
+        dtype=options.dtype,
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
+    )

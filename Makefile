@@ -1,0 +1,85 @@
+# `make demo`, `make test` and `make bench` each do all their own set-up, on Debian or Ubuntu.
+
+# Python 3.10 or later, from which the virtual environment is made.
+PYTHON ?= python3
+VENV ?= .venv
+# One CMake tree serves the extension and the C++ tests.
+BUILD ?= build/make
+JOBS ?= $(shell nproc)
+
+# The tests compile the CUDA kernels wherever nvcc is; the rest only if a GPU can run them.
+found = $(if $(shell command -v $(1)),$(2),OFF)
+NVCC_FOUND := $(call found,nvcc,ON)
+SPRAT_CUDA ?= $(if $(TESTING),$(NVCC_FOUND),$(call found,nvidia-smi,$(NVCC_FOUND)))
+TESTING := $(filter test lint,$(MAKECMDGOALS))
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+# A model this small loses its thread at 4 bits. Leave it empty for a quantized checkpoint.
+QUANTIZE ?= int8-g32
+
+PACKAGES := cmake g++ libfmt-dev libgmock-dev libgtest-dev libpcre2-dev ninja-build \
+  nlohmann-json3-dev
+# Debian's own Python comes without these parts.
+PACKAGES += $(if $(filter-out /usr/bin/%,$(shell command -v $(PYTHON))),,python3-dev python3-venv)
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --no-compile
+SOURCES = $(shell find $(wildcard include src python tests examples) \
+  -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test bench lint format install packages clean
+.NOTPARALLEL:
+
+demo: install
+	$(BIN)/sprat run $(MODEL) "$(PROMPT)" --max-tokens 120 $(QUANTIZE:%=--quantize %)
+
+test: lint
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+bench: install
+	$(BIN)/python bench/linear.py $(BENCH_FLAGS)
+
+# clang-tidy takes omp.h from the compiler that builds the library.
+lint: install $(VENV)/.test
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/python -m mypy
+	$(BIN)/python $(BIN)/run-clang-tidy.py -clang-tidy-binary $(BIN)/clang-tidy -p $(BUILD) \
+	  -j $(JOBS) -quiet -extra-arg=-idirafter$(shell $(CXX) -print-file-name=include) \
+	  '^(?!.*/(_deps|site-packages)/).*\.(cpp|cxx)$$'
+
+format: $(VENV)/.test
+	$(BIN)/clang-format -i $(SOURCES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+# An editable install: Python sources are used in place, and only changed C++ is built again.
+install: $(VENV)/.build
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation --editable . \
+	  -Cbuild-dir=$(BUILD) -Ccmake.define.SPRAT_CUDA=$(SPRAT_CUDA) \
+	  $(foreach option,TESTS WERROR,-Ccmake.define.SPRAT_$(option)=$(if $(TESTING),ON,OFF))
+
+$(VENV)/.build $(VENV)/.test: $(VENV)/.%: pyproject.toml | $(VENV)/pyvenv.cfg packages
+	$(PIP) --quiet 'pip>=25.1'
+	$(PIP) --quiet --group $*
+	@touch $@
+
+$(VENV)/pyvenv.cfg: | packages
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit( \
+	  "sprat needs Python 3.10 or later: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+packages:
+	@command -v dpkg-query >/dev/null || exit 0; \
+	missing=$$(for name in $(PACKAGES); do \
+	  dpkg-query -W -f '$${Status}' $$name 2>/dev/null | grep -q 'ok installed' || echo $$name; \
+	done); \
+	[ -n "$$missing" ] || exit 0; \
+	root=$$([ $$(id -u) = 0 ] || echo sudo); \
+	set -x; $$root apt-get update -qq && \
+	$$root env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends $$missing
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,1 @@
+sprat_test(layouts layouts_test.cpp)

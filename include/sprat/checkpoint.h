@@ -63,6 +63,10 @@ class Checkpoint {
   /// Any stored tensor, by its full name.
   Tensor tensor(std::string_view name) const;
 
+  /// Takes the files' pages out of resident memory. A loader calls it after packing each layer, so
+  /// that the model is never resident twice. Tensors and weights stay valid.
+  void release_pages() const;
+
  private:
   struct State;
   std::shared_ptr<const State> state_;

@@ -1,8 +1,10 @@
 #include "sprat/checkpoint.h"
 
+#include <set>
 #include <utility>
 
 #include "checkpoint/catalog.h"
+#include "checkpoint/mapped_file.h"
 #include "checkpoint/recognition.h"
 #include "checkpoint/safetensors.h"
 #include "core/text.h"
@@ -11,6 +13,7 @@ namespace sprat {
 
 using checkpoint::ConfigFiles;
 using checkpoint::Recognition;
+using Mappings = std::set<std::shared_ptr<const checkpoint::MappedFile>>;
 
 struct Checkpoint::State {
   State(std::string_view config_text, Recognition recognition, std::vector<Tensor> tensors)
@@ -23,14 +26,21 @@ struct Checkpoint::State {
   checkpoint::Catalog catalog;
   std::string dialect;
   std::string config;
+  Mappings mappings;
 };
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder) {
   const ConfigFiles files = ConfigFiles::read(folder);
   // The format comes first: if it cannot run, there is no point in mending the files.
   Recognition recognition = recognize(files);
-  state_ = std::make_shared<const State>(files.config, std::move(recognition),
-                                         checkpoint::read_model_tensors(folder));
+  std::vector<Tensor> tensors = checkpoint::read_model_tensors(folder);
+  Mappings mappings;
+  for (const Tensor& tensor : tensors) {
+    mappings.insert(std::static_pointer_cast<const checkpoint::MappedFile>(tensor.owner));
+  }
+  auto state = std::make_shared<State>(files.config, std::move(recognition), std::move(tensors));
+  state->mappings = std::move(mappings);
+  state_ = std::move(state);
 }
 
 Checkpoint::Checkpoint(std::string_view config, std::vector<Tensor> tensors,
@@ -67,6 +77,10 @@ Tensor Checkpoint::tensor(std::string_view name) const {
   const Tensor* found = state_->catalog.tensors().find(name);
   if (found == nullptr) fail("{}: the checkpoint has no tensor of this name", name);
   return *found;
+}
+
+void Checkpoint::release_pages() const {
+  for (const auto& mapping : state_->mappings) mapping->release_pages();
 }
 
 }  // namespace sprat

@@ -47,6 +47,8 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 
 MappedFile::~MappedFile() { munmap(data_, size_); }
 
+void MappedFile::release_pages() const { madvise(data_, size_, MADV_DONTNEED); }
+
 bool is_listed(const std::filesystem::path& path) {
   std::error_code ignored;
   return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));

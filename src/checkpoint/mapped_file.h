@@ -17,6 +17,9 @@ class MappedFile {
 
   std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
 
+  /// Takes the pages out of the process's resident memory. Reading them brings them back.
+  void release_pages() const;
+
  private:
   void* data_ = nullptr;
   size_t size_ = 0;

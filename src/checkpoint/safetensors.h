@@ -7,7 +7,8 @@
 
 namespace sprat::checkpoint {
 
-/// Maps a file and checks that its tensors tile its data exactly. They keep the file mapped.
+/// Maps a file and checks that its tensors tile its data exactly. Their `owner` is the
+/// `MappedFile`.
 std::vector<Tensor> read_safetensors(const std::filesystem::path& path);
 
 /// The tensors of a folder's model.safetensors, or else of the shards that its index names.

@@ -16,7 +16,8 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("unquantized_tensors", &Checkpoint::unquantized_tensors)
       .def("weight", &Checkpoint::weight, "module"_a, WithoutGil())
       .def("bias", &Checkpoint::bias, "module"_a)
-      .def("tensor", &Checkpoint::tensor, "name"_a);
+      .def("tensor", &Checkpoint::tensor, "name"_a)
+      .def("release_pages", &Checkpoint::release_pages, WithoutGil());
 }
 
 }  // namespace sprat::python

@@ -40,9 +40,7 @@ class ModelFiles:
             with explained(f"{index}: damaged index"):
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             return self._download(shards, commit)
-        if (self._download([_SINGLE], commit) / _SINGLE).exists():
-            return self.folder
-        return self._download(["*.safetensors"], commit)
+        return self._download([_SINGLE], commit)
 
     def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
         from huggingface_hub import snapshot_download

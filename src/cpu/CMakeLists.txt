@@ -1,0 +1,24 @@
+sprat_component(cpu
+  backend.cpp
+  dispatch.cpp
+  isa/scalar.cpp
+  limits.cpp
+  method.cpp
+  pack.cpp
+  product.cpp)
+
+# Only these files are compiled beyond the baseline, and dispatch.cpp asks the CPU before it calls
+# one. Their sums stay in registers only when fully optimized, whatever the build type.
+function(sprat_isa name)
+  target_sources(sprat_cpu PRIVATE isa/${name}.cpp)
+  set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "-O3;${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  sprat_isa(avx2 ${avx2})
+  sprat_isa(avx512 ${avx512})
+  sprat_isa(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vbmi)
+  target_compile_definitions(sprat_cpu PRIVATE SPRAT_X86_KERNELS)
+endif()

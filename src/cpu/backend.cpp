@@ -1,0 +1,159 @@
+// The schedule of a linear layer: which thread prepares which tokens and multiplies which panels.
+
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/text.h"
+#include "cpu/dispatch.h"
+#include "cpu/product.h"
+
+namespace sprat::cpu {
+namespace {
+
+/// Long prompts go in passes of about this many inputs, which bounds the workspace.
+constexpr int64_t kInputsPerPass = int64_t{1} << 22;
+/// Each task that prepares tokens has scratch memory of its own.
+constexpr int64_t kMostPrepareTasks = 32;
+/// Less work than this is done before another thread could start: inputs to prepare, and weights
+/// times tokens to multiply.
+constexpr int64_t kLeastInputsPerTask = 8192;
+constexpr int64_t kLeastProductsPerTask = 1 << 18;
+constexpr int64_t kTasksPerThread = 4;
+
+/// Part `index` of [0, count), cut evenly into `parts`.
+Range share_of(int64_t count, int64_t parts, int64_t index) {
+  return {count * index / parts, count * (index + 1) / parts};
+}
+
+class LinearSegment final : public PackedSegment {
+ public:
+  LinearSegment(const KernelSet& kernels, PackedWeight weight, Activations requested)
+      : kernels_(kernels),
+        weight_(std::move(weight)),
+        requested_(requested),
+        pass_tokens_(round_up(ceil_div(kInputsPerPass, weight_.layout.columns), kMostBlockTokens)) {
+  }
+
+  size_t nbytes() const override { return weight_.nbytes; }
+
+  size_t workspace_bytes(int64_t tokens) const override {
+    // Fewer tokens can only be multiplied more widely, and fp32 inputs need the most room.
+    return std::max(workspace_for(method_for(1, DType::F32), tokens),
+                    workspace_for(method_for(tokens, DType::F32), tokens));
+  }
+
+  size_t workspace_bytes_for(const ConstMatrixView& x) const override {
+    return workspace_for(method_for(x.rows, x.dtype), x.rows);
+  }
+
+  Activations activations(int64_t tokens) const override {
+    return choose_activations(weight_, requested_, tokens);
+  }
+
+  std::string kernel(int64_t tokens, DType dtype) const override {
+    constexpr std::array<std::string_view, kOperandCount> kNames = {"int8", "int16", "bf16",
+                                                                    "fp32"};
+    return text("{} {} x {}", kernels_.name, to_string(weight_.layout.code),
+                kNames[static_cast<size_t>(method_for(tokens, dtype).operand)]);
+  }
+
+  void multiply(const ConstMatrixView& x, const MatrixView& y,
+                const RunContext& context) const override {
+    const Method method = method_for(x.rows, x.dtype);
+    const int64_t passes = ceil_div(x.rows, pass_tokens_);
+    std::byte* scratch = context.workspace.data();
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const Range tokens = share_of(x.rows, passes, pass);
+      const Records records = place_records(method, tokens.size(), scratch + all_scratch(x.rows));
+      prepare(method, x, tokens.begin, scratch, records, *context.executor);
+      multiply_panels(method, records, y, tokens.begin, *context.executor);
+    }
+  }
+
+ private:
+  Method method_for(int64_t tokens, DType dtype) const {
+    return choose_method(kernels_, weight_, activations(tokens), dtype);
+  }
+
+  int64_t all_scratch(int64_t tokens) const {
+    return std::min(tokens, kMostPrepareTasks) * scratch_bytes(weight_);
+  }
+
+  size_t workspace_for(const Method& method, int64_t tokens) const {
+    return all_scratch(tokens) + records_bytes(method, std::min(tokens, pass_tokens_));
+  }
+
+  void prepare(const Method& method, const ConstMatrixView& x, int64_t first_token,
+               std::byte* scratch, const Records& records, Executor& executor) const {
+    const int64_t worthwhile = ceil_div(records.tokens * x.columns, kLeastInputsPerTask);
+    const int64_t tasks =
+        std::min({records.tokens, worthwhile, kMostPrepareTasks, int64_t{executor.concurrency()}});
+    const int64_t row_bytes = x.row_stride * size_of(x.dtype);
+    const auto* inputs = static_cast<const std::byte*>(x.data) + first_token * row_bytes;
+    executor.run(tasks, [&](int64_t task) {
+      const Range tokens = share_of(records.tokens, tasks, task);
+      for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+        prepare_token(weight_, method, inputs + token * row_bytes, x.dtype,
+                      scratch + task * scratch_bytes(weight_), records, token);
+      }
+    });
+  }
+
+  /// A task takes adjacent panels for one block of tokens, so its weights are one stream and its
+  /// inputs stay in its cache.
+  void multiply_panels(const Method& method, const Records& records, const MatrixView& y,
+                       int64_t first_token, Executor& executor) const {
+    const int64_t panels = weight_.panels();
+    const int64_t products = panels * kPanelRows * weight_.layout.columns * records.tokens;
+    const int64_t threads = executor.concurrency();
+    const int64_t wanted =
+        std::clamp<int64_t>(products / kLeastProductsPerTask, 1, threads * kTasksPerThread);
+    // Blocks are cut at whole tiles, and made smaller where the panels alone are too few.
+    const int64_t tiles = ceil_div(records.tokens, kMostTileTokens);
+    const int64_t blocks =
+        std::max(ceil_div(records.tokens, kMostBlockTokens), std::min(tiles, wanted / panels));
+    const int64_t items = blocks * panels;
+    const int64_t most_tasks = std::min(wanted, items);
+    const int64_t tasks = most_tasks > threads ? most_tasks / threads * threads : most_tasks;
+
+    const int64_t element_bytes = size_of(y.dtype);
+    const int64_t row_bytes = y.row_stride * element_bytes;
+    auto* outputs = static_cast<std::byte*>(y.data) + first_token * row_bytes;
+    executor.run(tasks, [&](int64_t task) {
+      const Range mine = share_of(items, tasks, task);
+      for (int64_t item = mine.begin; item < mine.end; ++item) {
+        const Range block = share_of(tiles, blocks, item / panels);
+        const int64_t begin = block.begin * kMostTileTokens;
+        const int64_t end = std::min(block.end * kMostTileTokens, records.tokens);
+        const int64_t panel = item % panels;
+        const int64_t column = panel * kPanelRows;
+        const OutputTile out{
+            .data = outputs + begin * row_bytes + column * element_bytes,
+            .dtype = y.dtype,
+            .row_bytes = row_bytes,
+            .tokens = static_cast<int>(end - begin),
+            .columns = static_cast<int>(std::min<int64_t>(kPanelRows, y.columns - column))};
+        multiply_panel(weight_, method, panel, records, begin, out);
+      }
+    });
+  }
+
+  const KernelSet& kernels_;
+  PackedWeight weight_;
+  Activations requested_;
+  int64_t pass_tokens_;
+};
+
+}  // namespace
+
+std::string_view kernel_path() { return choose_kernels().name; }
+
+std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const float> bias,
+                                    Activations activations, const PackContext& context) {
+  const KernelSet& kernels = choose_kernels();
+  return std::make_unique<LinearSegment>(kernels, pack_weight(segment, bias, context), activations);
+}
+
+}  // namespace sprat::cpu

@@ -1,0 +1,152 @@
+#pragma once
+
+// The boundary between baseline code and code compiled for one instruction set. Only plain data
+// and function pointers cross it: the linker could take an inline function from either side.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "cpu/layout.h"
+
+namespace sprat::cpu {
+
+/// The type in which weights and inputs meet. A 32-bit lane holds 4, 2, 2 or 1 of them.
+enum class Operand : uint8_t { Int8, Int16, BF16, F32 };
+
+inline constexpr int kOperandCount = static_cast<int>(Operand::F32) + 1;
+inline constexpr int kCodeCount = static_cast<int>(Code::F32) + 1;
+inline constexpr int kCacheLine = 64;
+/// The most tokens whose sums any kernel keeps in registers.
+inline constexpr int kMostTileTokens = 6;
+
+SPRAT_INLINE constexpr int operand_bytes(Operand operand) {
+  if (operand == Operand::Int8) return 1;
+  return operand == Operand::F32 ? 4 : 2;
+}
+
+/// A chunk is the part of a panel that stays in the first-level cache while tokens pass over it.
+SPRAT_INLINE constexpr int chunk_columns(Operand operand) {
+  return operand == Operand::Int8 ? 2 * kLongestRun : kLongestRun;
+}
+
+/// A span is the columns whose products are summed in registers before any scale is applied. It
+/// lies in one run, and its inputs share a scale.
+struct SpanTerms {
+  float scale;
+  /// Minus the sum of the input codes, times the weights' zero point unless headers hold it.
+  /// Integer sums wrap, so they are unsigned.
+  uint32_t offset;
+};
+
+/// A record is one token's prepared input for one chunk: its operands, then its `SpanTerms`.
+SPRAT_INLINE constexpr int terms_offset(Operand operand) {
+  return chunk_columns(operand) * operand_bytes(operand);
+}
+SPRAT_INLINE constexpr int record_bytes(Operand operand) {
+  return terms_offset(operand) + chunk_columns(operand) / kShortestRun * int{sizeof(SpanTerms)};
+}
+
+/// How inputs become operands.
+enum class Encoding : uint8_t {
+  Float,  ///< Converted.
+  Wide,   ///< 16-bit fixed point, with a second record where outliers would spoil that.
+  Int8,   ///< Rounded to 8 bits under a scale per block.
+  Codes,  ///< They already are the declared codes, and come with their scales.
+};
+
+/// What `Multiplier::encode` needs to know of a layer.
+struct InputPlan {
+  Encoding encoding = Encoding::Float;
+  int span = 0;
+  int block = 0;            ///< Columns that share a scale; a multiple of `span`.
+  int group_size = 0;       ///< Columns per given scale, for `Codes`.
+  uint32_t zero = 0;        ///< The factor in `SpanTerms::offset`.
+  bool interleave = false;  ///< Order each four columns 0, 2, 1, 3, as bytes widened in place are.
+  int64_t columns = 0;      ///< Packed.
+  const int32_t* source_columns = nullptr;  ///< Null in natural order.
+};
+
+/// Where some tokens' prepared inputs lie. Each array is [chunks, `tokens`].
+struct Records {
+  std::byte* values = nullptr;
+  std::byte* residuals = nullptr;  ///< What `values` rounded away; written only where flagged.
+  uint8_t* has_residual = nullptr;
+  int64_t tokens = 0;
+};
+
+/// A chunk of one panel, as stored or expanded to operands.
+struct Chunk {
+  const Layout* layout = nullptr;
+  const std::byte* header = nullptr;  ///< Of the first run, always as stored.
+  const std::byte* words = nullptr;
+  int columns = 0;
+  int span = 0;
+  int header_stride = 0;
+  int words_gap = 0;      ///< Bytes between one run's words and the next's.
+  int prefetch_step = 0;  ///< Bytes to prefetch for each slice of words read.
+  bool has_input_scales = false;
+};
+
+/// Adds a chunk's product with adjacent records to `sums` [tokens, `kPanelRows`], and prefetches
+/// from the address `ahead`.
+using TileKernel = void (*)(const Chunk& chunk, const std::byte* records, float* sums,
+                            uintptr_t ahead);
+
+struct TileKernels {
+  int most_tokens = 0;
+  TileKernel for_tokens[kMostTileTokens + 1] = {};
+};
+
+/// The kernels for one code and one operand type.
+struct Multiplier {
+  /// Writes token `token` of `records`. `row` is zero at index -1 and up to the packed width.
+  void (*encode)(const InputPlan& plan, const float* row, const float* group_scales,
+                 const Records& records, int64_t token) = nullptr;
+  TileKernels stored;  ///< Decode in registers.
+  /// Decodes a chunk once for many tokens. Null where the codes already are operands.
+  void (*expand)(const Chunk& chunk, std::byte* operands) = nullptr;
+  TileKernels expanded;
+  int longest_span = 0;  ///< Longer sums could overflow.
+  uint32_t zero = 0;     ///< The operand of a weight of 0, without zero points.
+  float factor = 1;      ///< A code's value over its operand's.
+};
+
+/// Some tokens' outputs for one panel.
+struct OutputTile {
+  std::byte* data = nullptr;
+  DType dtype = DType::F32;
+  int64_t row_bytes = 0;  ///< From one token to the next.
+  int tokens = 0;
+  int columns = 0;
+};
+
+/// Everything that depends on the instruction set.
+struct KernelSet {
+  const char* name = nullptr;
+  Multiplier multipliers[kCodeCount][kOperandCount] = {};  ///< `encode` is null if there is none.
+
+  /// Widens a token to fp32 and multiplies it by `factors`, unless that is null.
+  void (*load_row)(const void* input, DType dtype, const float* factors, int64_t columns,
+                   float* row) = nullptr;
+  /// Rounds a row as declared. With `group_scales`, it leaves codes and writes their scales there.
+  void (*round_row)(const InputFormat& format, int64_t columns, float* row,
+                    float* group_scales) = nullptr;
+  /// Writes sums * factor * row_scales + bias; `bias` may be null.
+  void (*store)(const float* sums, float factor, const float* row_scales, const float* bias,
+                const OutputTile& out) = nullptr;
+
+  /// Reads whole cache lines as fast as it can.
+  void (*read_memory)(const std::byte* memory, size_t bytes) = nullptr;
+  /// Repeat the fastest products on registers, and return the number of operations done.
+  int64_t (*spin_integers)(int64_t rounds) = nullptr;
+  int64_t (*spin_floats)(int64_t rounds) = nullptr;
+};
+
+// One for each file in isa/. Call one only if the CPU has its instructions.
+void add_scalar_kernels(KernelSet& set);
+void add_avx2_kernels(KernelSet& set);
+void add_avx512_kernels(KernelSet& set);
+void add_avx512_bf16_kernels(KernelSet& set);
+
+}  // namespace sprat::cpu

@@ -1,0 +1,167 @@
+#pragma once
+
+// A decoder turns a vector of words into vectors of operands, exactly and within each lane. A word
+// of `kColumns` codes yields as many parts as it takes lanes to hold them.
+
+#include "cpu/kernel_set.h"
+
+namespace sprat::cpu {
+
+/// Words that are operands already.
+template <class Isa, Operand kOperand>
+struct Verbatim {
+  using Words = typename Isa::Words;
+  static constexpr int kColumns = kWordBytes / operand_bytes(kOperand);
+
+  SPRAT_INLINE static Words part(Words words, int /*index*/) { return words; }
+};
+
+/// Codes that are small integers: `Bytes::bytes` gives four columns as unsigned bytes.
+template <class Isa, class Bytes, Operand kOperand>
+struct IntegerDecoder : Bytes {
+  using Words = typename Isa::Words;
+
+  SPRAT_INLINE static Words part(Words words, int index) {
+    if constexpr (kOperand == Operand::Int8) return Bytes::bytes(words, index);
+    const Words bytes = Bytes::bytes(words, index / 2);
+    if (index % 2 == 0) return bytes & 0x00FF00FF;
+    return reinterpret_cast<Words>(reinterpret_cast<typename Isa::Halves>(bytes) >> 8);
+  }
+};
+
+template <class Isa>
+struct Int8Bytes {
+  using Words = typename Isa::Words;
+  static constexpr int kColumns = 4;
+  static constexpr int kZero = 128;
+  static constexpr int kLargest = 255;
+  static constexpr float kFactor = 1;
+
+  SPRAT_INLINE static Words bytes(Words words, int /*index*/) { return words; }
+};
+
+template <class Isa>
+struct Int4Bytes {
+  using Words = typename Isa::Words;
+  static constexpr int kColumns = 8;
+  static constexpr int kZero = 8;
+  static constexpr int kLargest = 15;
+  static constexpr float kFactor = 1;
+
+  SPRAT_INLINE static Words bytes(Words words, int index) {
+    return words >> (4 * index) & 0x0F0F0F0F;
+  }
+};
+
+/// Twice an E2M1 value is an integer from -12 to 12.
+template <class Isa>
+struct E2m1Bytes {
+  using Words = typename Isa::Words;
+  static constexpr int kColumns = 8;
+  static constexpr int kZero = 12;
+  static constexpr int kLargest = 24;
+  static constexpr float kFactor = 0.5F;
+  static constexpr uint8_t kBytes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+  SPRAT_INLINE static Words bytes(Words words, int index) {
+    return Isa::look_up(kBytes, Int4Bytes<Isa>::bytes(words, index));
+  }
+};
+
+template <int kColumnsPerWord>
+struct FloatCodes {
+  static constexpr int kColumns = kColumnsPerWord;
+  static constexpr int kZero = 0;
+  static constexpr float kFactor = 1;
+};
+
+/// Unquantized weights.
+template <class Isa, Code kCode, Operand kOperand>
+struct PlainDecoder : FloatCodes<32 / bits_of(kCode)> {
+  using Words = typename Isa::Words;
+
+  SPRAT_INLINE static Words part(Words words, int index) {
+    if constexpr (kCode == Code::F16) return reinterpret_cast<Words>(Isa::widen_f16(words, index));
+    if constexpr (kCode == Code::F32 || kOperand == Operand::BF16) return words;
+    return index == 0 ? words << 16 : words & 0xFFFF0000;
+  }
+};
+
+/// With a 0 put above its exponent, an E4M3 code is the fp16 of 1/256 of its value, subnormals
+/// included.
+template <class Isa>
+struct E4m3ToF32 : FloatCodes<4> {
+  using Words = typename Isa::Words;
+  static constexpr float kFactor = 256;
+
+  SPRAT_INLINE static Words part(Words words, int index) {
+    const auto high = reinterpret_cast<typename Isa::Shorts>(index % 2 == 0 ? words << 8 : words);
+    const Words pairs = reinterpret_cast<Words>(high >> 1) & 0xBF80BF80;
+    return reinterpret_cast<Words>(Isa::widen_f16(pairs, index / 2));
+  }
+};
+
+/// Looks up both bytes of each bf16, since shifting would leave subnormals, which bf16 products
+/// take as 0.
+template <class Isa>
+struct E4m3ToBf16 : FloatCodes<4> {
+  using Words = typename Isa::Words;
+
+  struct Tables {
+    uint8_t low[128];
+    uint8_t high[128];
+  };
+  static constexpr Tables kTables = [] {
+    Tables tables{};
+    for (int code = 0; code < 128; ++code) {
+      const int steps = code < 8 ? code : (8 + code % 8) << (code / 8 - 1);
+      const auto bits = __builtin_bit_cast(uint32_t, static_cast<float>(steps) / 512);
+      tables.low[code] = static_cast<uint8_t>(bits >> 16);
+      tables.high[code] = static_cast<uint8_t>(bits >> 24);
+    }
+    return tables;
+  }();
+
+  SPRAT_INLINE static Words part(Words words, int index) {
+    const Words low = Isa::look_up_128(kTables.low, words);
+    const Words high = Isa::look_up_128(kTables.high, words) | (words & 0x80808080);
+    return index == 0 ? low_bytes_of(low, high << 8) : low_bytes_of(low >> 8, high);
+  }
+
+ private:
+  /// Takes bytes 0 and 2 from `low`, and the others from `high`.
+  SPRAT_INLINE static Words low_bytes_of(Words low, Words high) {
+    return ((low ^ high) & 0x00FF00FF) ^ high;
+  }
+};
+
+/// The scales of `kCount` vectors of rows, from a run's header.
+template <class Isa, int kCount>
+SPRAT_INLINE void decode_scales(const Layout& layout, const std::byte* header, int first_row,
+                                typename Isa::Floats (&scales)[kCount]) {
+  using Floats = typename Isa::Floats;
+  const auto fill = [&](auto decode) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kCount; ++v) {
+      scales[v] = reinterpret_cast<Floats>(decode(int64_t{first_row} + v * Isa::kLanes));
+    }
+  };
+  if (layout.scale_bytes == 0) return fill([](int64_t /*row*/) { return Isa::splat(1.0F); });
+  switch (layout.scale_type) {
+    case DType::F16: return fill([&](int64_t row) { return Isa::load_f16(header + 2 * row); });
+    case DType::BF16:
+      return fill([&](int64_t row) { return Isa::load_u16(header + 2 * row) << 16; });
+    case DType::E4M3:
+      return fill([&](int64_t row) {
+        const auto scaled = E4m3ToF32<Isa>::part(Isa::load_u8(header + row), 0);
+        return reinterpret_cast<Floats>(scaled) * E4m3ToF32<Isa>::kFactor;
+      });
+    case DType::E8M0:  // Code 0 is the subnormal 2^-127.
+      return fill([&](int64_t row) {
+        return Isa::max(Isa::load_u8(header + row) << 23, Isa::splat(0x400000U));
+      });
+    default: return fill([&](int64_t row) { return load_unaligned<Floats>(header + 4 * row); });
+  }
+}
+
+}  // namespace sprat::cpu

@@ -1,0 +1,81 @@
+#pragma once
+
+// Fills a `KernelSet` for one instruction set. `Isa` must be local to the file that is compiled
+// with its flags: every template here then has internal linkage, so the linker can never put one of
+// them in place of baseline code. For the same reason kernels call nothing from the standard
+// library's headers.
+
+#include "cpu/kernels/encoder.h"
+#include "cpu/kernels/probes.h"
+#include "cpu/kernels/tile.h"
+
+namespace sprat::cpu {
+
+template <class Isa, Operand kOperand, class Decoder, int kTokens>
+void add_tiles(TileKernels& tiles) {
+  static_assert(kTokens <= kMostTileTokens);
+  if constexpr (kTokens > 1) add_tiles<Isa, kOperand, Decoder, kTokens - 1>(tiles);
+  tiles.for_tokens[kTokens] = Tile<Isa, kOperand, Decoder, kTokens>::multiply;
+  tiles.most_tokens = kTokens;
+}
+
+template <class Isa, Code kCode, Operand kOperand, class Decoder>
+void add_multiplier(KernelSet& set, int longest_span = chunk_columns(kOperand)) {
+  Multiplier& multiplier = set.multipliers[static_cast<int>(kCode)][static_cast<int>(kOperand)];
+  multiplier.encode = Encoder<Isa, kOperand>::encode;
+  multiplier.longest_span = longest_span;
+  multiplier.zero = Decoder::kZero;
+  multiplier.factor = Decoder::kFactor;
+  add_tiles<Isa, kOperand, Verbatim<Isa, kOperand>, Isa::kTileTokens>(multiplier.expanded);
+  if constexpr (Decoder::kColumns == Verbatim<Isa, kOperand>::kColumns) {
+    multiplier.stored = multiplier.expanded;
+  } else {
+    add_tiles<Isa, kOperand, Decoder, Isa::kDecodingTokens>(multiplier.stored);
+    multiplier.expand = expand<Isa, kOperand, Decoder>;
+  }
+}
+
+template <class Isa, Code kCode, class Bytes>
+void add_integer_multipliers(KernelSet& set) {
+  add_multiplier<Isa, kCode, Operand::Int16, IntegerDecoder<Isa, Bytes, Operand::Int16>>(set);
+  constexpr int kSafeColumns = Isa::kByteColumns / Bytes::kLargest;
+  if constexpr (kSafeColumns >= kShortestRun) {
+    int span = chunk_columns(Operand::Int8);
+    while (span > kSafeColumns) span /= 2;
+    add_multiplier<Isa, kCode, Operand::Int8, IntegerDecoder<Isa, Bytes, Operand::Int8>>(set, span);
+  }
+}
+
+template <class Isa, Code kCode, Operand kOperand>
+void add_plain_multiplier(KernelSet& set) {
+  add_multiplier<Isa, kCode, kOperand, PlainDecoder<Isa, kCode, kOperand>>(set);
+}
+
+/// Everything that a path needs.
+template <class Isa>
+void add_kernels(KernelSet& set) {
+  set.name = Isa::kName;
+  add_integer_multipliers<Isa, Code::Int4, Int4Bytes<Isa>>(set);
+  add_integer_multipliers<Isa, Code::Int8, Int8Bytes<Isa>>(set);
+  add_integer_multipliers<Isa, Code::E2M1, E2m1Bytes<Isa>>(set);
+  add_multiplier<Isa, Code::E4M3, Operand::F32, E4m3ToF32<Isa>>(set);
+  add_plain_multiplier<Isa, Code::BF16, Operand::F32>(set);
+  add_plain_multiplier<Isa, Code::F16, Operand::F32>(set);
+  add_plain_multiplier<Isa, Code::F32, Operand::F32>(set);
+  set.load_row = Rows<Isa>::load;
+  set.round_row = Rows<Isa>::round;
+  set.store = Rows<Isa>::store;
+  set.read_memory = read_memory<Isa>;
+  set.spin_integers = spin < Isa, Isa::kByteColumns != 0 ? Operand::Int8 : Operand::Int16 > ;
+  set.spin_floats = spin<Isa, Operand::F32>;
+}
+
+/// What bf16 dot products add to a path.
+template <class Isa>
+void add_bf16_kernels(KernelSet& set) {
+  add_multiplier<Isa, Code::E4M3, Operand::BF16, E4m3ToBf16<Isa>>(set);
+  add_plain_multiplier<Isa, Code::BF16, Operand::BF16>(set);
+  set.spin_floats = spin<Isa, Operand::BF16>;
+}
+
+}  // namespace sprat::cpu

@@ -1,0 +1,125 @@
+#pragma once
+
+// Kernels on a token's values in their natural order: on the way in, and on the way out.
+
+#include "core/input_rounding.h"
+#include "cpu/kernel_set.h"
+
+namespace sprat::cpu {
+
+template <class Isa>
+struct Rows {
+  using Words = typename Isa::Words;
+  using Floats = typename Isa::Floats;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr uint32_t kInfinityBits = 0x7F800000;
+
+  /// These order like the magnitudes, with infinity and NaN on top.
+  SPRAT_INLINE static Words magnitude_bits(Floats values) {
+    return reinterpret_cast<Words>(values) & 0x7FFFFFFF;
+  }
+
+  /// `float_to_bf16` in each lane.
+  SPRAT_INLINE static Words to_bf16(Floats values) {
+    const auto bits = reinterpret_cast<Words>(values);
+    const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return magnitude_bits(values) > kInfinityBits ? Isa::splat(0x7FC0U) : rounded;
+  }
+
+  /// `KernelSet::load_row`.
+  static void load(const void* input, DType dtype, const float* factors, int64_t columns,
+                   float* __restrict row) {
+    const auto* bytes = static_cast<const std::byte*>(input);
+    int64_t k = 0;
+    if (dtype == DType::F32) {
+      memcpy(row, input, columns * sizeof(float));
+    } else if (dtype == DType::BF16) {
+      for (; k + kLanes <= columns; k += kLanes) {
+        Isa::store(Isa::load_u16(bytes + 2 * k) << 16, row + k);
+      }
+      for (; k < columns; ++k) row[k] = bf16_to_float(load_unaligned<uint16_t>(bytes + 2 * k));
+    } else {
+      for (; k + kLanes <= columns; k += kLanes) Isa::store(Isa::load_f16(bytes + 2 * k), row + k);
+      for (; k < columns; ++k) row[k] = f16_to_float(load_unaligned<uint16_t>(bytes + 2 * k));
+    }
+    if (factors == nullptr) return;
+    for (k = 0; k < columns; ++k) row[k] *= factors[k];
+  }
+
+  /// `KernelSet::round_row`.
+  static void round(const InputFormat& format, int64_t columns, float* row, float* group_scales) {
+    using Type = InputFormat::Type;
+    const bool grouped = format.scaling == InputFormat::Scaling::PerGroup;
+    const int64_t group_size = grouped ? format.group_size : columns;
+    for (int64_t first = 0; first < columns; first += group_size) {
+      float* values = row + first;
+      const int64_t count = first + group_size < columns ? group_size : columns - first;
+      const InputGrid grid = grid_of(format, values, count);
+      const float factor = group_scales == nullptr ? grid.scale : 1;
+      if (group_scales != nullptr) *group_scales++ = grid.scale;
+      if (format.type == Type::Int8) round_group<Type::Int8>(grid, factor, count, values);
+      if (format.type == Type::E4M3) round_group<Type::E4M3>(grid, factor, count, values);
+      if (format.type == Type::E2M1) round_group<Type::E2M1>(grid, factor, count, values);
+    }
+  }
+
+  /// `KernelSet::store`.
+  static void store(const float* sums, float factor, const float* row_scales, const float* bias,
+                    const OutputTile& out) {
+    if (out.dtype == DType::F32) store_as<DType::F32>(sums, factor, row_scales, bias, out);
+    if (out.dtype == DType::F16) store_as<DType::F16>(sums, factor, row_scales, bias, out);
+    if (out.dtype == DType::BF16) store_as<DType::BF16>(sums, factor, row_scales, bias, out);
+  }
+
+ private:
+  /// The scale is NaN if any value is not finite, which makes all of the token's outputs NaN.
+  SPRAT_INLINE static InputGrid grid_of(const InputFormat& format, const float* values,
+                                        int64_t count) {
+    // Positive floats order as signed integers do, and negative ones as unsigned integers.
+    int32_t highest = 0;
+    uint32_t lowest = 0x80000000;
+#pragma omp simd simdlen(kLanes) reduction(max : highest, lowest)
+    for (int64_t k = 0; k < count; ++k) {
+      const auto bits = bits_as<uint32_t>(values[k]);
+      highest = static_cast<int32_t>(bits) > highest ? static_cast<int32_t>(bits) : highest;
+      lowest = bits > lowest ? bits : lowest;
+    }
+    if (static_cast<uint32_t>(highest) >= kInfinityBits || (lowest << 1 >> 1) >= kInfinityBits) {
+      return {__builtin_nanf(""), 0};
+    }
+    return input_grid(format, bits_as<float>(lowest), bits_as<float>(highest));
+  }
+
+  template <InputFormat::Type kType>
+  static void round_group(InputGrid grid, float factor, int64_t count, float* values) {
+    int64_t k = 0;
+    for (; k + kLanes <= count; k += kLanes) {
+      for (int i = 0; i < kLanes; ++i) {
+        values[k + i] = round_input(kType, grid, values[k + i]) * factor;
+      }
+    }
+    for (; k < count; ++k) values[k] = round_input(kType, grid, values[k]) * factor;
+  }
+
+  template <DType kType>
+  static void store_as(const float* sums, float factor, const float* row_scales, const float* bias,
+                       OutputTile out) {
+    constexpr int64_t kBytes = size_of(kType);
+    alignas(kCacheLine) std::byte edge[kPanelRows * kBytes];
+    for (int token = 0; token < out.tokens; ++token, sums += kPanelRows) {
+      std::byte* target = out.data + token * out.row_bytes;
+      std::byte* whole = out.columns == kPanelRows ? target : edge;
+      for (int row = 0; row < kPanelRows; row += kLanes) {
+        Floats values =
+            load_unaligned<Floats>(sums + row) * factor * load_unaligned<Floats>(row_scales + row);
+        if (bias != nullptr) values += load_unaligned<Floats>(bias + row);
+        if constexpr (kType == DType::F32) Isa::store(values, whole + row * kBytes);
+        if constexpr (kType == DType::F16) Isa::store_f16(values, whole + row * kBytes);
+        if constexpr (kType == DType::BF16) Isa::store_u16(to_bf16(values), whole + row * kBytes);
+      }
+      if (whole != target) memcpy(target, edge, out.columns * kBytes);
+    }
+  }
+};
+
+}  // namespace sprat::cpu

@@ -1,0 +1,97 @@
+#include "cpu/method.h"
+
+#include <algorithm>
+
+namespace sprat::cpu {
+namespace {
+
+/// With up to this many tokens for each byte of two weights, memory sets the pace even for 16-bit
+/// inputs, so rounding them would gain nothing.
+constexpr int64_t kFreeTokensPerByte = 2;
+
+bool has_integer_operands(Code code) { return is_integer(code) || code == Code::E2M1; }
+
+/// The longest span in which all inputs share a declared scale, or 0 if there is none.
+int declared_span(const PackedWeight& weight) {
+  const InputFormat& format = weight.input_format;
+  if (format.scaling != InputFormat::Scaling::PerGroup ||
+      format.group_size >= weight.input_columns) {
+    return kEndlessRun;
+  }
+  const int power_of_two = format.group_size & -format.group_size;
+  return weight.source_columns.empty() && power_of_two >= kShortestRun ? power_of_two : 0;
+}
+
+/// Whether 8-bit products can take the declared codes as they are.
+bool declares_bytes(const PackedWeight& weight) {
+  const InputFormat& format = weight.input_format;
+  return has_integer_operands(weight.layout.code) && format.type == InputFormat::Type::Int8 &&
+         !format.asymmetric && declared_span(weight) != 0;
+}
+
+const Multiplier& multiplier_of(const KernelSet& kernels, Code code, Operand operand) {
+  return kernels.multipliers[static_cast<int>(code)][static_cast<int>(operand)];
+}
+
+Operand choose_operand(const KernelSet& kernels, const PackedWeight& weight,
+                       Activations activations, DType dtype) {
+  const Code code = weight.layout.code;
+  const auto prefer = [&](bool wanted, Operand narrow, Operand otherwise) {
+    return wanted && multiplier_of(kernels, code, narrow).encode != nullptr ? narrow : otherwise;
+  };
+  if (has_integer_operands(code)) {
+    return prefer(activations == Activations::Int8 ||
+                      (activations == Activations::Declared && declares_bytes(weight)),
+                  Operand::Int8, Operand::Int16);
+  }
+  // An unquantized layer never rounds its input.
+  const bool is_exact =
+      dtype == DType::BF16 && weight.input_scales.empty() && activations == Activations::Wide;
+  return prefer(is_exact || !is_plain(code), Operand::BF16, Operand::F32);
+}
+
+Encoding choose_encoding(const PackedWeight& weight, Activations activations, Operand operand) {
+  if (activations == Activations::Int8) return Encoding::Int8;
+  const bool integers = has_integer_operands(weight.layout.code);
+  const bool holds_codes =
+      integers ? weight.input_format.type == InputFormat::Type::Int8 : operand == Operand::BF16;
+  if (activations == Activations::Declared && holds_codes && declared_span(weight) != 0) {
+    return Encoding::Codes;
+  }
+  return integers ? Encoding::Wide : Encoding::Float;
+}
+
+}  // namespace
+
+Activations choose_activations(const PackedWeight& weight, Activations requested, int64_t tokens) {
+  using enum Activations;
+  const Code code = weight.layout.code;
+  if (requested == Wide || (requested == Int8 && has_integer_operands(code))) return requested;
+  if (requested == Declared) return weight.input_format.is_quantized() ? Declared : Wide;
+  return declares_bytes(weight) && tokens > kFreeTokensPerByte * bits_of(code) / 4 ? Declared
+                                                                                   : Wide;
+}
+
+Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activations activations,
+                     DType dtype) {
+  const Layout& layout = weight.layout;
+  const Operand operand = choose_operand(kernels, weight, activations, dtype);
+  const Multiplier& multiplier = multiplier_of(kernels, layout.code, operand);
+  InputPlan input{
+      .encoding = choose_encoding(weight, activations, operand),
+      .block = chunk_columns(operand),
+      .zero = layout.has_zeros ? 1 : multiplier.zero,
+      .interleave = !is_plain(layout.code),
+      .columns = layout.columns,
+      .source_columns = weight.source_columns.empty() ? nullptr : weight.source_columns.data()};
+  if (input.encoding == Encoding::Int8) input.block = std::min(layout.run_length, kLongestRun);
+  if (input.encoding == Encoding::Codes) {
+    const int span = declared_span(weight);
+    input.block = std::min(input.block, span);
+    input.group_size = span == kEndlessRun ? kEndlessRun : weight.input_format.group_size;
+  }
+  input.span = std::min({input.block, layout.run_length, multiplier.longest_span});
+  return {activations, operand, &kernels, &multiplier, input};
+}
+
+}  // namespace sprat::cpu

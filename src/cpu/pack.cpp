@@ -1,0 +1,152 @@
+#include "cpu/pack.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "core/convert.h"
+#include "core/text.h"
+
+namespace sprat::cpu {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "words are read as little-endian");
+
+constexpr int64_t kPackTasksPerThread = 4;
+
+/// In natural order the last run is stored only as far as it is used, so the longest run is best.
+ColumnPlan choose_plan(const Segment& segment) {
+  ColumnPlan plan = segment.plan_columns({kShortestRun, kLongestRun, kShortestRun});
+  while (plan.is_natural() && plan.run_length < kLongestRun) {
+    const int doubled = 2 * plan.run_length;
+    ColumnPlan longer = segment.plan_columns({doubled, doubled, kShortestRun});
+    if (!longer.is_natural()) break;
+    plan = std::move(longer);
+  }
+  return plan;
+}
+
+Layout choose_layout(const Segment& segment, const ColumnPlan& plan, bool has_bias) {
+  Layout layout{.code = segment.code(),
+                .scale_type = segment.scale_type(),
+                .has_zeros = segment.has_zeros(),
+                .has_bias = has_bias,
+                .run_length = kEndlessRun,
+                .rows = segment.rows()};
+  if (segment.has_run_scales()) {
+    layout.run_length = plan.run_length;
+    layout.scale_bytes = kPanelRows * size_of(layout.scale_type);
+  }
+  layout.header_bytes = layout.scale_bytes + (layout.has_zeros ? kPanelRows : 0);
+  layout.column_bytes = kPanelRows * bits_of(layout.code) / 8;
+  layout.columns = plan.is_natural() ? round_up(plan.columns, kShortestRun) : plan.packed_columns;
+  layout.runs_bytes = ceil_div(layout.columns, layout.run_length) * layout.header_bytes +
+                      layout.columns * layout.column_bytes;
+  layout.panel_bytes = layout.runs_bytes + int64_t{kSliceBytes} * (has_bias ? 2 : 1);
+  return layout;
+}
+
+/// Streaming through small pages costs a TLB miss every 4 KB. A refusal only costs speed.
+void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
+    madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
+
+std::byte* write_header(const Layout& layout, const Band& band, int64_t run, std::byte* out) {
+  const int64_t runs = std::ssize(band.scales) / kPanelRows;
+  if (layout.scale_bytes != 0) {
+    std::array<float, kPanelRows> scales{};
+    for (int row = 0; row < kPanelRows; ++row) scales[row] = band.scales[row * runs + run];
+    from_floats(scales.data(), kPanelRows, layout.scale_type, out);
+  }
+  if (layout.has_zeros) {
+    for (int row = 0; row < kPanelRows; ++row) {
+      out[layout.scale_bytes + row] = std::byte{band.zeros[row * runs + run]};
+    }
+  }
+  return out + layout.header_bytes;
+}
+
+/// Transposes the words that `bytes` of each unpacked row make. `Unpacked` is one word's share.
+template <class Unpacked>
+std::byte* write_words(const uint8_t* codes, int64_t row_bytes, int64_t bytes, std::byte* out) {
+  const int64_t words = bytes / int64_t{sizeof(Unpacked)};
+  // Eight rows at a time stay in the cache even when their stride maps them all to one set.
+  constexpr int kRowsAtOnce = 8;
+  for (int64_t first = 0; first < kPanelRows; first += kRowsAtOnce) {
+    for (int64_t index = 0; index < words; ++index) {
+      for (int64_t row = first; row < first + kRowsAtOnce; ++row) {
+        auto unpacked =
+            load_unaligned<Unpacked>(codes + row * row_bytes + index * sizeof(Unpacked));
+        if constexpr (sizeof(Unpacked) > kWordBytes) unpacked |= unpacked >> 28;
+        const auto word = static_cast<uint32_t>(unpacked);
+        std::memcpy(out + index * kSliceBytes + row * kWordBytes, &word, kWordBytes);
+      }
+    }
+  }
+  return out + words * kSliceBytes;
+}
+
+void write_panel(const Layout& layout, const Band& band, std::span<const float> bias,
+                 std::byte* out) {
+  const int64_t row_bytes = std::ssize(band.codes) / kPanelRows;
+  const int64_t code_bytes = unpacked_bytes(layout.code);
+  const int64_t step = std::min(layout.run_length, kLongestRun);
+  const auto write = bits_of(layout.code) == 4 ? write_words<uint64_t> : write_words<uint32_t>;
+  for (int64_t column = 0; column < layout.columns; column += step) {
+    if (column % layout.run_length == 0) {
+      out = write_header(layout, band, column / layout.run_length, out);
+    }
+    const int64_t columns = std::min(step, layout.columns - column);
+    out = write(&band.codes[column * code_bytes], row_bytes, columns * code_bytes, out);
+  }
+  std::memcpy(out, band.row_scales.data(), kSliceBytes);
+  if (!layout.has_bias) return;
+  std::memset(out + kSliceBytes, 0, kSliceBytes);
+  std::memcpy(out + kSliceBytes, bias.data(), std::min<size_t>(bias.size_bytes(), kSliceBytes));
+}
+
+}  // namespace
+
+PackedWeight pack_weight(const Segment& segment, std::span<const float> bias,
+                         const PackContext& context) {
+  ColumnPlan plan = choose_plan(segment);
+  PackedWeight weight;
+  weight.layout = choose_layout(segment, plan, !bias.empty());
+  const int64_t panels = weight.panels();
+  weight.nbytes = panels * weight.layout.panel_bytes;
+  weight.memory = context.allocator(weight.nbytes, Device::cpu());
+  if (!weight.memory || reinterpret_cast<uintptr_t>(weight.memory.get()) % kAlignment != 0) {
+    fail("the allocator returned null or misaligned memory, needed {} bytes aligned to {}",
+         weight.nbytes, kAlignment);
+  }
+  advise_huge_pages(weight.memory.get(), weight.nbytes);
+
+  const int64_t tasks = std::min(panels, context.executor->concurrency() * kPackTasksPerThread);
+  context.executor->run(tasks, [&](int64_t task) {
+    Band band;
+    for (int64_t panel = panels * task / tasks; panel < panels * (task + 1) / tasks; ++panel) {
+      const int64_t first = panel * kPanelRows;
+      segment.read({first, first + kPanelRows}, plan, band);
+      write_panel(weight.layout, band, bias.empty() ? bias : bias.subspan(first),
+                  weight.panel(panel));
+    }
+  });
+
+  weight.input_columns = segment.columns();
+  weight.input_format = segment.input_format();
+  weight.input_scales.assign(segment.input_scales().begin(), segment.input_scales().end());
+  weight.source_columns = std::move(plan.source_columns);
+  return weight;
+}
+
+}  // namespace sprat::cpu

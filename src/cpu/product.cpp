@@ -1,0 +1,160 @@
+#include "cpu/product.h"
+
+#include <algorithm>
+#include <array>
+
+namespace sprat::cpu {
+namespace {
+
+/// Floats before a scratch row. Padding columns read the last of them.
+constexpr int64_t kRowMargin = kCacheLine / sizeof(float);
+/// How far ahead of its reads a kernel prefetches: enough to cover the latency of memory.
+constexpr int kPrefetchDistance = 4096;
+/// From this many tiles on, decoding a chunk once through memory beats decoding it in each tile.
+constexpr int kTilesToExpand = 4;
+constexpr int kLargestExpandedChunk = kPanelRows * terms_offset(Operand::F32);
+
+int64_t chunk_count(const Method& method) {
+  return ceil_div(method.input.columns, chunk_columns(method.operand));
+}
+
+int64_t padded_row_floats(const PackedWeight& weight) {
+  return round_up(weight.input_columns, kShortestRun);
+}
+
+/// Tokens shared out evenly among the fewest tiles, since a thin tile wastes its loads.
+struct Tiling {
+  Tiling(const TileKernels& kernels, int tokens)
+      : tiles(ceil_div(tokens, kernels.most_tokens)),
+        size(tokens / tiles),
+        larger(tokens % tiles) {}
+
+  int tiles;
+  int size;
+  int larger;  ///< The first this many tiles have one token more.
+};
+
+/// Each tile prefetches the next `share` bytes from `ahead`.
+void multiply_tiles(const TileKernels& kernels, const Tiling& tiling, const Chunk& chunk,
+                    const std::byte* records, int64_t stride, float* sums, uintptr_t ahead,
+                    int share) {
+  for (int tile = 0; tile < tiling.tiles; ++tile, ahead += share) {
+    const int64_t tokens = tiling.size + (tile < tiling.larger ? 1 : 0);
+    kernels.for_tokens[tokens](chunk, records, sums, ahead);
+    records += tokens * stride;
+    sums += tokens * kPanelRows;
+  }
+}
+
+/// Adds the second records of those tokens that have one.
+void multiply_residuals(const TileKernels& kernels, Chunk chunk, const uint8_t* flags, int tokens,
+                        const std::byte* records, int64_t stride, float* sums) {
+  chunk.prefetch_step = 0;
+  const uint8_t* end = flags + tokens;
+  for (const uint8_t* next = flags; (next = std::find(next, end, 1)) != end;) {
+    const int64_t first = next - flags;
+    next = std::find(next, end, 0);
+    const Tiling tiling(kernels, static_cast<int>(next - flags - first));
+    multiply_tiles(kernels, tiling, chunk, records + first * stride, stride,
+                   sums + first * kPanelRows, reinterpret_cast<uintptr_t>(chunk.words), 0);
+  }
+}
+
+}  // namespace
+
+int64_t scratch_bytes(const PackedWeight& weight) {
+  // Scales are kept only for groups of at least the shortest run.
+  const int64_t floats = padded_row_floats(weight);
+  return round_up((kRowMargin + floats + floats / kShortestRun) * int64_t{sizeof(float)},
+                  kCacheLine);
+}
+
+int64_t records_bytes(const Method& method, int64_t tokens) {
+  const int64_t count = chunk_count(method) * tokens;
+  const int64_t values = count * record_bytes(method.operand);
+  return method.input.encoding == Encoding::Wide ? 2 * values + round_up(count, kCacheLine)
+                                                 : values;
+}
+
+Records place_records(const Method& method, int64_t tokens, std::byte* memory) {
+  if (method.input.encoding != Encoding::Wide) return {.values = memory, .tokens = tokens};
+  const int64_t values = chunk_count(method) * tokens * record_bytes(method.operand);
+  return {memory, memory + values, reinterpret_cast<uint8_t*>(memory + 2 * values), tokens};
+}
+
+void prepare_token(const PackedWeight& weight, const Method& method, const void* input, DType dtype,
+                   std::byte* scratch, const Records& records, int64_t token) {
+  const int64_t columns = weight.input_columns;
+  float* row = reinterpret_cast<float*>(scratch) + kRowMargin;
+  float* row_end = row + padded_row_floats(weight);
+  float* group_scales = method.input.encoding == Encoding::Codes ? row_end : nullptr;
+  const float* factors = weight.input_scales.empty() ? nullptr : weight.input_scales.data();
+  row[-1] = 0;
+  std::fill(row + columns, row_end, 0.0F);
+  method.kernels->load_row(input, dtype, factors, columns, row);
+  if (method.activations == Activations::Declared) {
+    method.kernels->round_row(weight.input_format, columns, row, group_scales);
+  }
+  method.multiplier->encode(method.input, row, group_scales, records, token);
+}
+
+void multiply_panel(const PackedWeight& weight, const Method& method, int64_t panel,
+                    const Records& records, int64_t first_token, const OutputTile& out) {
+  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): written before they are read
+  alignas(kCacheLine) std::array<float, size_t{kMostBlockTokens} * kPanelRows> sums;
+  alignas(kCacheLine) std::array<std::byte, kLargestExpandedChunk> operands;
+  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
+  std::fill_n(sums.begin(), out.tokens * kPanelRows, 0.0F);
+
+  const Layout& layout = weight.layout;
+  const Multiplier& multiplier = *method.multiplier;
+  const bool expands = multiplier.expand != nullptr &&
+                       out.tokens > (kTilesToExpand - 1) * multiplier.stored.most_tokens;
+  const TileKernels& kernels = expands ? multiplier.expanded : multiplier.stored;
+  const Tiling tiling(kernels, out.tokens);
+  const int width = chunk_columns(method.operand);
+  const int stride = record_bytes(method.operand);
+  const int headers_bytes = width / layout.run_length * layout.header_bytes;
+  const int chunk_bytes = width * layout.column_bytes + headers_bytes;
+
+  // The first tile reads a whole chunk, so several tiles share out the fetching of the next one.
+  const int distance = tiling.tiles == 1 ? kPrefetchDistance : chunk_bytes + kPrefetchDistance / 2;
+  const int share = chunk_bytes / tiling.tiles;
+  const int slices = expands ? terms_offset(method.operand) / kWordBytes
+                             : width * layout.column_bytes / kSliceBytes;
+
+  const std::byte* start = weight.panel(panel);
+  Chunk stored{.layout = &layout,
+               .header = start,
+               .words = start + layout.header_bytes,
+               .span = method.input.span,
+               .header_stride =
+                   std::min(layout.run_length, width) * layout.column_bytes + layout.header_bytes,
+               .words_gap = layout.header_bytes,
+               .prefetch_step = ceil_div(share, slices),
+               .has_input_scales = method.input.encoding == Encoding::Codes};
+  int64_t at = first_token;
+  for (int64_t column = 0; column < layout.columns; column += width, at += records.tokens) {
+    stored.columns = static_cast<int>(std::min<int64_t>(width, layout.columns - column));
+    Chunk chunk = stored;
+    if (expands) {
+      multiplier.expand(stored, operands.data());
+      chunk.words = operands.data();
+      chunk.words_gap = 0;
+    }
+    multiply_tiles(kernels, tiling, chunk, records.values + at * stride, stride, sums.data(),
+                   reinterpret_cast<uintptr_t>(stored.words) + distance, share);
+    if (records.has_residual != nullptr) {
+      multiply_residuals(kernels, chunk, records.has_residual + at, out.tokens,
+                         records.residuals + at * stride, stride, sums.data());
+    }
+    stored.words += chunk_bytes;
+    if (layout.run_length != kEndlessRun) stored.header += chunk_bytes;
+  }
+
+  const auto* row_scales = reinterpret_cast<const float*>(start + layout.runs_bytes);
+  method.kernels->store(sums.data(), multiplier.factor, row_scales,
+                        layout.has_bias ? row_scales + kPanelRows : nullptr, out);
+}
+
+}  // namespace sprat::cpu

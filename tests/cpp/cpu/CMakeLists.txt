@@ -1,0 +1,2 @@
+sprat_test(cpu
+  accuracy_test.cpp)

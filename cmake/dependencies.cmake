@@ -36,3 +36,5 @@ else()
   set_property(DIRECTORY ${pcre2_SOURCE_DIR} PROPERTY EXCLUDE_FROM_ALL ON)
   target_link_libraries(sprat_pcre2 INTERFACE pcre2-8-static)
 endif()
+# A host process may have another PCRE2 loaded, whose symbols must not mix with these.
+target_link_options(sprat_pcre2 INTERFACE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,libpcre2-8.a>)

@@ -17,7 +17,7 @@ sprat_component(checkpoint
   ${dialects})
 target_link_libraries(sprat_checkpoint PRIVATE nlohmann_json::nlohmann_json sprat_pcre2)
 
-# Standard headers dominate the build of these small files, so they are compiled as one unit, for
-# size. Only the loops over codes need more than that.
+# Standard headers dominate the build of these small files, so they are compiled as one unit, beside
+# the two that have a heavy header or hot loops of their own.
 set_target_properties(sprat_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(code_sources.cpp json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

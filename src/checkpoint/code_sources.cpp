@@ -19,13 +19,16 @@ class TileTransposer {
   static constexpr int64_t kLineLength = 256;
 
   explicit TileTransposer(const Tensor& matrix)
-      : data_(matrix.data), row_bytes_(matrix.shape[1] * kBytes) {}
+      : data_(matrix.data), rows_(matrix.shape[0]), row_bytes_(matrix.shape[1] * kBytes) {}
 
   /// Makes a line of each of at most `kLines` stored columns, from at most `kLineLength` rows.
   void load(Range rows, Range columns) {
     const std::byte* source = data_ + rows.begin * row_bytes_ + columns.begin * kBytes;
     const int64_t row_bytes = row_bytes_;
+    const int64_t rows_left = rows_ - 1 - rows.begin;
     for (int64_t row = 0; row < rows.size(); ++row, source += row_bytes) {
+      // Rows are too far apart for the hardware to see a pattern.
+      __builtin_prefetch(source + std::min(kRowsAhead, rows_left - row) * row_bytes);
       for (int64_t line = 0; line < columns.size(); ++line) {
         lines_[line][row] = load_unaligned<Element>(source + line * kBytes);
       }
@@ -38,8 +41,10 @@ class TileTransposer {
 
  private:
   static constexpr int64_t kBytes = sizeof(Element);
+  static constexpr int64_t kRowsAhead = 32;
 
   const std::byte* data_;
+  int64_t rows_;
   int64_t row_bytes_;
   /// The extra cache line keeps the lines out of each other's cache sets.
   std::array<std::array<Element, kLineLength + kLines>, kLines> lines_;

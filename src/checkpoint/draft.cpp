@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include "checkpoint/code_sources.h"
@@ -127,8 +128,8 @@ void take_group_major_scales(Module& module, Draft& draft, std::string_view suff
   draft.scales = {module.take(suffix, kFloats, {draft.groups(), draft.rows}), 0, 1, draft.rows};
 }
 
-void take_group_index(Module& module, Draft& draft, std::string_view suffix) {
-  if (!module.has(suffix)) return;
+void take_group_index(Module& module, Draft& draft, std::string_view suffix, bool act_order) {
+  if (!module.has(suffix) && (!act_order || draft.groups() == 1)) return;
   draft.deferred.emplace_back(
       [index = module.take(suffix, DType::I32, {draft.columns})](StoredWeight& weight) {
         weight.column_groups.resize(weight.columns);

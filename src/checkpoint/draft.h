@@ -57,8 +57,8 @@ void take_row_scales(Module& module, Draft& draft, std::string_view suffix);
 void take_group_major_scales(Module& module, Draft& draft, std::string_view suffix,
                              int64_t group_size);
 
-/// The group of each column, if it is stored.
-void take_group_index(Module& module, Draft& draft, std::string_view suffix);
+/// The group of each column, if it is stored. It must be where the config declares `act_order`.
+void take_group_index(Module& module, Draft& draft, std::string_view suffix, bool act_order);
 
 /// A second scale, above the block scales.
 void take_global_scale(Module& module, Draft& draft, std::string_view suffix, Applied applied);

@@ -14,11 +14,14 @@ constexpr std::string_view kProjections[] = {"gate_proj", "up_proj", "down_proj"
 constexpr std::string_view kGateUp = "gate_up_proj";
 constexpr std::string_view kDown = "down_proj";
 
-/// The tensor with a projection's codes, which is its largest.
+/// The tensor with a projection's codes: the one with its bare name, or else its largest.
 const Tensor& codes_of(const TensorTable& tensors, std::string_view stack, std::string_view leaf) {
-  const std::span<const Tensor> found = tensors.starting_with(text("{}.{}", stack, leaf));
-  if (found.empty()) fail("{}.{} is missing from these stacked experts", stack, leaf);
-  const Tensor& codes = *std::ranges::max_element(found, {}, &Tensor::nbytes);
+  const std::string name = text("{}.{}", stack, leaf);
+  const std::span<const Tensor> found = tensors.starting_with(name);
+  if (found.empty()) fail("{} is missing from these stacked experts", name);
+  const Tensor& codes = found.front().name == name
+                            ? found.front()
+                            : *std::ranges::max_element(found, {}, &Tensor::elements);
   if (codes.shape.size() < 3 || codes.shape[0] < 1 || codes.shape[0] > ExpertStack::kMaxExperts) {
     reject(codes, text("a matrix for each of 1 to {} experts", ExpertStack::kMaxExperts));
   }

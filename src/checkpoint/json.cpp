@@ -268,7 +268,7 @@ std::string Json::describe() const {
   if (const auto* value = node().get<bool>()) return text("{}", *value);
   if (const auto* value = node().get<int64_t>()) return text("{}", *value);
   if (const auto* value = node().get<double>()) return text("{}", *value);
-  if (is_string()) return text("\"{:.200}\"", string());
+  if (is_string()) return text("{:.200}", nlohmann::json(string()).dump());
   if (is_list()) return text("a list of {}", children().size());
   if (is_object()) return "an object";
   return absent_keys_.empty() ? "null" : "missing";

@@ -76,9 +76,9 @@ class Patterns::Regex {
 void Patterns::add(std::string_view expression, const Json& origin) {
   const size_t index = regexes_.size();
   regexes_.push_back(std::make_shared<const Regex>(expression, anchor_, origin));
-  if (std::string literal = literal_of(expression); index >= kShortList && !literal.empty()) {
+  const std::string literal = index < kShortList ? "" : literal_of(expression);
+  if (!literal.empty() && by_literal_.try_emplace(literal, index).second) {
     literal_lengths_.insert(literal.size());
-    by_literal_.emplace(std::move(literal), index);
     return;
   }
   if (scanned_.size() == kMaxScanned) {
@@ -93,8 +93,8 @@ std::optional<size_t> Patterns::first_match(std::string_view name) const {
   std::string part;
   for (const size_t length : literal_lengths_) {
     for (size_t at = 0; at + length <= name.size(); ++at) {
-      const auto [first, last] = by_literal_.equal_range(part.assign(name, at, length));
-      for (auto entry = first; entry != last; ++entry) candidates.push_back(entry->second);
+      const auto found = by_literal_.find(part.assign(name, at, length));
+      if (found != by_literal_.end()) candidates.push_back(found->second);
     }
   }
   std::ranges::sort(candidates);
@@ -103,7 +103,7 @@ std::optional<size_t> Patterns::first_match(std::string_view name) const {
   const Owned<pcre2_match_context> limits(pcre2_match_context_create(nullptr),
                                           pcre2_match_context_free);
   if (!data || !limits) throw std::bad_alloc();
-  pcre2_set_match_limit(limits.get(), kMaxSteps);
+  pcre2_set_match_limit(limits.get(), kMaxSteps / scanned_.size());
   pcre2_set_heap_limit(limits.get(), /*KiB=*/16 * 1024);
   for (const size_t index : candidates) {
     if (regexes_[index]->matches(name, data.get(), limits.get())) return index;

@@ -19,7 +19,8 @@ class Patterns {
   enum class Anchor : uint8_t { Start, None };
 
   static constexpr size_t kMaxScanned = 1024;
-  static constexpr uint32_t kMaxSteps = 100'000;
+  /// Steps of matching for one name, which the patterns share equally.
+  static constexpr uint32_t kMaxSteps = 1'000'000;
 
   explicit Patterns(Anchor anchor) : anchor_(anchor) {}
 
@@ -36,7 +37,7 @@ class Patterns {
   std::vector<std::shared_ptr<const Regex>> regexes_;
   /// Some producers write a pattern for each of a model's modules, and trying all of them on every
   /// module would be quadratic. So in a long list, those that just spell a name are found by it.
-  std::unordered_multimap<std::string, size_t> by_literal_;
+  std::unordered_map<std::string, size_t> by_literal_;
   std::set<size_t> literal_lengths_;
   std::vector<size_t> scanned_;
 };

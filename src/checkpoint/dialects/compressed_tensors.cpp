@@ -1,242 +1,67 @@
-// compressed-tensors, as llm-compressor writes it. Config groups give each module its widths and
-// scale sizes, and the tensors give its layout:
-//
-//     weight_packed  I32 [N, K b / 32]   a bit stream of unsigned codes, with weight_shape
-//     weight_packed  U8  [N, K / 2]      E2M1; NVFP4 adds weight_global_scale, which divides
-//     weight         I8 or E4M3 [N, K]
-//
-// Each has weight_scale, and integers may have weight_zero_point and weight_g_idx.
+// compressed-tensors, as llm-compressor writes it. Each of the `config_groups` gives the widths and
+// scale sizes of the modules that it targets.
+
+#include "checkpoint/dialects/compressed_tensors.h"
 
 #include <algorithm>
 #include <map>
 #include <unordered_map>
 
-#include "checkpoint/code_sources.h"
 #include "checkpoint/dialect.h"
 #include "checkpoint/patterns.h"
-#include "core/row_major_codes.h"
 #include "core/text.h"
 
 namespace sprat::checkpoint {
+namespace compressed_tensors {
 namespace {
 
-using Type = InputFormat::Type;
+Arguments parse_arguments(const Json& json) {
+  Arguments parsed;
+  const std::string type = json["type"].keyword("int");
+  if (type != "int" && type != "float") json["type"].reject("int or float");
+  parsed.is_float = type == "float";
+  parsed.bits = json["num_bits"] ? bits_of(parse_bits(json["num_bits"])) : 8;
+  parsed.symmetric = json["symmetric"].boolean(true);
+  parsed.dynamic = json["dynamic"].is_string() || json["dynamic"].boolean(false);  // Or "local".
+  if (parsed.is_float && parsed.bits < 4) json["num_bits"].reject("4 or 8 bits for floats");
+  if (parsed.is_float && !parsed.symmetric) json["symmetric"].reject("true for floats");
 
-/// The `weights` or `input_activations` of a config group.
-struct Arguments {
-  explicit Arguments(const Json& json)
-      : bits(json["num_bits"].integer(8)), symmetric(json["symmetric"].boolean(true)) {
-    const std::string type = json["type"].keyword("int");
-    if (type != "int" && type != "float") json["type"].reject("int or float");
-    is_float = type == "float";
-    if (is_float && bits != 4 && bits != 8) json["num_bits"].reject("4 or 8 bits for floats");
-    if (is_float && !symmetric) json["symmetric"].reject("true for floats");
-    const Json size = json["group_size"];
-    const char* implied = size.integer(-1) == -1 ? "channel" : "group";
-    strategy = json["strategy"].keyword(size ? implied : "tensor");
-    if (strategy == "group" || strategy == "tensor_group") block.columns = parse_group_size(size);
-    if (strategy == "block") block = parse_block(json["block_structure"]);
-    dynamic = json["dynamic"].is_string() || json["dynamic"].boolean(false);  // Or "local".
+  const Json size = json["group_size"];
+  const char* implied = size.integer(-1) == -1 ? "channel" : "group";
+  const std::string& strategy = parsed.strategy =
+      json["strategy"].keyword(size ? implied : "tensor");
+  if (strategy == "group" || strategy == "tensor_group") {
+    parsed.block.columns = parse_group_size(size);
+  } else if (strategy == "block") {
+    parsed.block = parse_block(json["block_structure"]);
+  } else if (strategy != "tensor" && strategy != "channel" && strategy != "token") {
+    json["strategy"].reject("tensor, channel, token, group, tensor_group or block");
   }
-
-  int64_t bits;
-  bool symmetric;
-  bool is_float = false;
-  bool dynamic = false;
-  std::string strategy;
-  Block block;
-};
-
-struct Group {
-  explicit Group(const Json& json) : weights(json["weights"]) {
-    if (!weights.is_float && json["weights"]["num_bits"]) parse_bits(json["weights"]["num_bits"]);
-    if (weights.block.columns == 0 && weights.strategy != "tensor" &&
-        weights.strategy != "channel" && weights.strategy != "group") {
-      json["weights"]["strategy"].reject("tensor, channel, group, tensor_group or block");
-    }
-    const Json order = json["weights"]["actorder"];
-    ordered = order.is_string() ? order.keyword() == "group" || order.keyword() == "dynamic"
-                                : order.boolean(false);
-    rounds_outputs = !json["output_activations"].is_empty();
-    const Json input = json["input_activations"];
-    if (input.is_empty() || input["num_bits"].integer(8) >= 16) return;
-    inputs.emplace(input);
-    if (!inputs->is_float && inputs->bits != 8)
-      input["num_bits"].reject("8 bits for integer inputs");
-    const bool grouped = inputs->block.columns != 0;
-    if (inputs->bits == 4 && !grouped) input["strategy"].reject("groups for 4-bit inputs");
-    if (inputs->strategy == "block") input["strategy"].reject("tensor, token or group");
-    if (!inputs->dynamic && inputs->strategy != "tensor" && inputs->strategy != "tensor_group") {
-      input["strategy"].reject("tensor for static inputs");
-    }
-  }
-
-  Arguments weights;
-  std::optional<Arguments> inputs;
-  bool ordered = false;
-  bool rounds_outputs = false;
-};
-
-/// Finds field i of a packed axis. Up to version 0.17 no field straddled two words, which only
-/// makes a difference at 3 bits, and shows in the number of words.
-struct Fields {
-  static Fields in(const Tensor& tensor, int axis, int64_t count, int bits) {
-    const int64_t words = ceil_div(count * bits, 32);
-    if (tensor.shape[axis] == words) return {bits, true};
-    if (tensor.shape[axis] == ceil_div(count, 32 / bits)) return {bits, false};
-    reject(tensor, text("{} words on axis {} for {} values of {} bits", words, axis, count, bits));
-  }
-
-  template <class Words>
-  uint32_t get(int64_t index, const Words& word) const {
-    if (is_stream) return stream_field(index, bits, word);
-    return (word(index / 10) >> (index % 10 * 3)) & 7;
-  }
-
-  int bits;
-  bool is_stream;
-};
-
-Draft take_packed_integers(Module& module, Code code) {
-  const Tensor packed = module.take("weight_packed", DType::I32, {kAny, kAny});
-  constexpr DType kIntegers[] = {DType::I64, DType::I32};
-  const Tensor shape = module.take("weight_shape", kIntegers, {2});
-  const auto extent = [&](int64_t axis) -> int64_t {
-    return shape.dtype == DType::I64 ? load_unaligned<int64_t>(shape.data + 8 * axis)
-                                     : load_unaligned<int32_t>(shape.data + 4 * axis);
-  };
-  Draft draft(code, extent(0), extent(1));
-  if (draft.rows != packed.shape[0] || draft.columns < 1 || draft.columns > kMaxExtent) {
-    fail("{}: [{}, {}] does not fit a packed weight of {}", shape.name, draft.rows, draft.columns,
-         to_string(packed.shape));
-  }
-  const int64_t words = packed.shape[1];
-  const Fields fields = Fields::in(packed, 1, draft.columns, bits_of(code));
-  if (fields.is_stream) {
-    draft.codes = row_major_codes(packed, {.bits = fields.bits, .row_bytes = 4 * words});
-  } else {
-    draft.codes = formula_codes(packed, [=](const std::byte* data, int64_t row, int64_t column) {
-      return fields.get(column, [&](int64_t i) { return word_at(data, row * words + i); });
-    });
-  }
-  return draft;
+  return parsed;
 }
 
-/// A signed byte as an unsigned code of a narrower width.
-int narrowed(std::byte value, Code code) { return static_cast<int8_t>(value) + midpoint(code); }
-
-/// One value in each byte, even of fewer bits.
-Draft take_unpacked_integers(Module& module, Code code) {
-  Draft draft = take_codes(module, "weight", DType::I8, Code::Int8);
-  if (code == Code::Int8) return draft;
-  draft.scheme.code = code;
-  const Tensor& bytes = module.peek("weight");
-  draft.codes = formula_codes(
-      bytes, [code, columns = draft.columns](const std::byte* data, int64_t row, int64_t column) {
-        return narrowed(data[row * columns + column], code);
-      });
-  // A value too wide for its code would spill into its neighbour when packed.
-  draft.deferred.emplace_back([bytes, code](StoredWeight& /*weight*/) {
-    uint8_t seen = 0;
-    for (const std::byte value : std::span(bytes.data, bytes.nbytes()))
-      seen |= narrowed(value, code);
-    if (seen >> bits_of(code) != 0) reject(bytes, text("values that fit {} bits", bits_of(code)));
-  });
-  return draft;
+std::optional<Arguments> parse_inputs(const Json& json) {
+  if (json.is_empty() || json["num_bits"].integer(8) >= 16) return std::nullopt;
+  Arguments inputs = parse_arguments(json);
+  const Json strategy = json["strategy"];
+  if (!inputs.is_float && inputs.bits != 8) json["num_bits"].reject("8 bits for integer inputs");
+  if (inputs.bits == 4 && inputs.block.columns == 0) strategy.reject("groups for 4-bit inputs");
+  if (inputs.strategy == "block") strategy.reject("tensor, token or group for inputs");
+  if (!inputs.dynamic && inputs.strategy != "tensor" && inputs.strategy != "tensor_group") {
+    strategy.reject("tensor for static inputs");
+  }
+  return inputs;
 }
 
-Draft take_weight(Module& module, const Arguments& weights) {
-  if (weights.is_float) {
-    return weights.bits == 4 ? take_codes(module, "weight_packed", DType::U8, Code::E2M1)
-                             : take_codes(module, "weight", DType::E4M3, Code::E4M3);
-  }
-  const Code code = integer_code(weights.bits);
-  return module.has("weight_packed") ? take_packed_integers(module, code)
-                                     : take_unpacked_integers(module, code);
-}
-
-void take_zero_points(Module& module, Draft& draft) {
-  constexpr std::string_view kSuffix = "weight_zero_point";
-  const Code code = draft.scheme.code;
-  const int64_t groups = draft.groups();
-  const int64_t block_rows = draft.scheme.block_rows == 0 ? draft.rows : draft.scheme.block_rows;
-  const int64_t blocks = ceil_div(draft.rows, block_rows);
-  if (module.has(kSuffix, DType::I32)) {
-    const Tensor packed = module.take(kSuffix, DType::I32, {kAny, groups});
-    const Fields fields = Fields::in(packed, 0, blocks, bits_of(code));
-    draft.zeros = formula_codes(packed, [=](const std::byte* data, int64_t row, int64_t group) {
-      return fields.get(row / block_rows,
-                        [&](int64_t i) { return word_at(data, i * groups + group); });
-    });
-    return;
-  }
-  constexpr DType kBytes[] = {DType::I8};
-  const Tensor bytes = groups == 1 ? module.take_vector(kSuffix, kBytes, blocks)
-                                   : module.take(kSuffix, kBytes, {blocks, groups});
-  draft.zeros = formula_codes(bytes, [=](const std::byte* data, int64_t row, int64_t group) {
-    return narrowed(data[row / block_rows * groups + group], code);
-  });
-}
-
-/// Early versions store zero points for symmetric values too.
-void take_idle_zero_point(Module& module, Draft& draft, std::string_view suffix) {
-  if (!module.has(suffix)) return;
-  const DType dtype = module.peek(suffix).dtype;
-  draft.deferred.emplace_back([zeros = module.take(suffix, Types(&dtype, 1))](
-                                  StoredWeight& /*weight*/) {
-    if (std::ranges::count(std::span(zeros.data, zeros.nbytes()), std::byte{0}) != zeros.nbytes()) {
-      fail("{}: found a zero point other than 0, but the config says symmetric", zeros.name);
-    }
-  });
-}
-
-void take_inputs(Module& module, Draft& draft, const Arguments& inputs) {
-  const Type float_type = inputs.bits == 4 ? Type::E2M1 : Type::E4M3;
-  const Type type = inputs.is_float ? float_type : Type::Int8;
-  const int64_t group_size = inputs.block.columns;
-  if (inputs.strategy == "tensor_group" && type == Type::E2M1) {
-    take_nvfp4_input(module, draft, "input_global_scale", group_size, Applied::Dividing);
-  } else if (!inputs.dynamic) {
-    take_static_input(module, draft, "input_scale", type);
-  } else if (group_size != 0) {
-    draft.scheme.input = per_group(type, group_size, draft.scales.tensor.dtype == DType::E8M0);
-  } else {
-    draft.scheme.input = per_token(type);  // Also for "tensor": rows must not affect each other.
-  }
-  draft.scheme.input.asymmetric = !inputs.symmetric;
-  if (inputs.symmetric) return take_idle_zero_point(module, draft, "input_zero_point");
-  if (inputs.dynamic) return;
-  constexpr DType kBytes[] = {DType::I8};
-  draft.deferred.emplace_back(
-      [zero = module.take_vector("input_zero_point", kBytes, 1)](StoredWeight& weight) {
-        weight.scheme.input.zero_point = narrowed(*zero.data, Code::Int8) - midpoint(Code::Int8);
-      });
-}
-
-Draft read_module(Module& module, const Group& group) {
-  const Arguments& weights = group.weights;
-  Draft draft = take_weight(module, weights);
-  if (module.has("weight_global_scale") || module.has("weight_scale", DType::E4M3)) {
-    take_block_scales(module, draft, "weight_scale", weights.block, kE4m3Scales);
-    take_global_scale(module, draft, "weight_global_scale", Applied::Dividing);
-  } else if (weights.block.columns == 0) {
-    take_row_scales(module, draft, "weight_scale");
-  } else {
-    take_block_scales(module, draft, "weight_scale", weights.block);
-  }
-  if (!weights.symmetric || module.has("weight_zero_point", DType::I32)) {
-    take_zero_points(module, draft);
-  } else {
-    take_idle_zero_point(module, draft, "weight_zero_point");
-  }
-  if (group.ordered && draft.groups() > 1) module.peek("weight_g_idx");  // It must be there.
-  take_group_index(module, draft, "weight_g_idx");
-  draft.deferred.emplace_back([](StoredWeight& weight) {
-    // The producer's placeholder for natural order.
-    if (std::ranges::count(weight.column_groups, -1) > 0) weight.column_groups.clear();
-  });
-  if (group.inputs) take_inputs(module, draft, *group.inputs);
-  return draft;
+Group parse_group(const Json& json) {
+  const Json order = json["weights"]["actorder"];
+  return {.weights = parse_arguments(json["weights"]),
+          .inputs = parse_inputs(json["input_activations"]),
+          // The other kinds, "weight" and "static", leave no trace on disk.
+          .act_order = order.is_string()
+                           ? order.keyword() == "group" || order.keyword() == "dynamic"
+                           : order.boolean(false),
+          .rounds_outputs = !json["output_activations"].is_empty()};
 }
 
 /// Returns whether the format leaves weights in floating point.
@@ -257,9 +82,9 @@ bool check_format(const Json& format) {
   return format.keyword() == "dense";
 }
 
-class CompressedTensorsReader final : public Reader {
+class GroupReader final : public Reader {
  public:
-  explicit CompressedTensorsReader(const Declaration& config) {
+  explicit GroupReader(const Declaration& config) {
     refuse_if_set(config["transform_config"], "rotations or other transforms");
     const Json sparsity = config["sparsity_config"]["format"];
     if (sparsity.keyword("dense") != "dense") sparsity.reject("dense; sprat cannot run sparsity");
@@ -279,7 +104,7 @@ class CompressedTensorsReader final : public Reader {
           named_[std::string(target.string())] = groups_.size();
         }
       }
-      groups_.emplace_back(group);
+      groups_.push_back(parse_group(group));
     }
     for (const auto& [target, entry] : regexes) {
       patterns_.add(target.substr(3), entry.first);
@@ -325,6 +150,7 @@ class CompressedTensorsReader final : public Reader {
 };
 
 }  // namespace
+}  // namespace compressed_tensors
 
 Dialect compressed_tensors_dialect() {
   return {.name = "compressed-tensors",
@@ -333,7 +159,7 @@ Dialect compressed_tensors_dialect() {
                 return method == "compressed-tensors" || method == "compressed_tensors" ||
                        method == "sparseml" || (method.empty() && settings["config_groups"]);
               },
-          .open = make_reader<CompressedTensorsReader>,
+          .open = make_reader<compressed_tensors::GroupReader>,
           .codes = {"weight_packed"},
           .companions = {"weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx",
                          "weight_global_scale", "input_scale", "input_global_scale"}};

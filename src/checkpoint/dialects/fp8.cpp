@@ -27,6 +27,7 @@ Fp8Reader::Fp8Reader(const Declaration& config, std::optional<Block> usual_block
   }
   if (method == "mxfp8") block_ = kMicroscalingBlock;
   if (const Json size = config["weight_block_size"]; !size.is_empty()) block_ = parse_block(size);
+  block_is_declared_ = method == "mxfp8" || !config["weight_block_size"].is_empty();
   power_of_two_ = method == "mxfp8" || config["scale_fmt"].keyword() == "ue8m0";
   fp4_experts_ = config.model["expert_dtype"].or_else(config["expert_dtype"]).keyword() == "fp4";
   if (method == "fbgemm_fp8") {
@@ -41,8 +42,9 @@ bool Fp8Reader::has_block_scales(const Module& module, std::string_view suffix,
                                  const Draft& draft) const {
   const Tensor& scale = module.peek(suffix);
   if (!block_ || scale.shape.size() != 2) return false;
-  return suffix != "weight_scale" || (scale.shape[0] == ceil_div(draft.rows, block_->rows) &&
-                                      scale.shape[1] == ceil_div(draft.columns, block_->columns));
+  if (block_is_declared_ && suffix != "weight_scale") return true;
+  return scale.shape[0] == ceil_div(draft.rows, block_->rows) &&
+         scale.shape[1] == ceil_div(draft.columns, block_->columns);
 }
 
 std::optional<Draft> Fp8Reader::read(Module& module) const {

@@ -17,6 +17,7 @@ class Fp8Reader final : public Reader {
   bool has_block_scales(const Module& module, std::string_view suffix, const Draft& draft) const;
 
   std::optional<Block> block_;
+  bool block_is_declared_ = false;
   std::string activation_scheme_;  ///< "static", "dynamic", or empty to go by the tensors.
   bool power_of_two_ = false;
   bool fp4_experts_ = false;

@@ -121,18 +121,13 @@ class GptqReader final : public Reader {
     if (pack_dtype != "int32" && pack_dtype != "torch.int32") config["pack_dtype"].reject("int32");
     refuse_if_set(config["rotation"], "rotated weights");
     refuse_if_set(config["adapter"], "low-rank adapters");
-    const Json bits = config["bits"];
-    const Json group_size = config["group_size"];
-    const Json symmetric = config["sym"];
-    usual_ = layout_of(bits, group_size, symmetric);
+    usual_ = layout_of(config, config.sources.front());
     for (const Json& rule : config["dynamic"].members()) {
       // A module that "-:" excludes has a plain weight, and never comes here.
       std::string_view pattern = rule.key();
       if (pattern.starts_with("-:")) continue;
       patterns_.add(pattern.substr(pattern.starts_with("+:") ? 2 : 0), rule);
-      overrides_.push_back(layout_of(rule["bits"].or_else(bits),
-                                     rule["group_size"].or_else(group_size),
-                                     rule["sym"].or_else(symmetric)));
+      overrides_.push_back(layout_of(config, rule));
     }
   }
 
@@ -143,10 +138,14 @@ class GptqReader final : public Reader {
   }
 
  private:
-  GptqLayout layout_of(const Json& bits, const Json& group_size, const Json& symmetric) const {
-    const Code code = parse_bits(bits);
-    return {code, group_size ? parse_group_size(group_size) : 0,
-            zeros_of(code, symmetric.boolean(false))};
+  GptqLayout layout_of(const Declaration& config, const Json& overrides) const {
+    const auto setting = [&](std::string_view key) { return overrides[key].or_else(config[key]); };
+    const Code code = parse_bits(setting("bits"));
+    return {.code = code,
+            .group_size = setting("group_size") ? parse_group_size(setting("group_size")) : 0,
+            .zeros = zeros_of(code, setting("sym").boolean(false)),
+            .act_order =
+                setting("desc_act").boolean(false) && !setting("static_groups").boolean(false)};
   }
 
   GptqZeros zeros_of(Code code, bool symmetric) const {
@@ -178,7 +177,7 @@ Draft read_gptq(Module& module, const GptqLayout& layout) {
   Draft draft(layout.code, packed.shape[1], columns);
   draft.codes = transposed_codes(packed, bits);
   take_group_major_scales(module, draft, "scales", layout.group_size);
-  take_group_index(module, draft, "g_idx");
+  take_group_index(module, draft, "g_idx", layout.act_order);
   draft.zeros = gptq_zeros(
       module.take("qzeros", DType::I32, {draft.groups(), ceil_div(draft.rows * bits, 32)}), bits,
       layout.zeros);

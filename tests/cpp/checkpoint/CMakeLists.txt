@@ -1,2 +1,12 @@
 sprat_test(checkpoint
-  producers_test.cpp)
+  catalog_test.cpp
+  code_sources_test.cpp
+  compressed_tensors_test.cpp
+  config_test.cpp
+  experts_test.cpp
+  float_dialects_test.cpp
+  gptq_test.cpp
+  mutation_test.cpp
+  producers_test.cpp
+  published_configs_test.cpp
+  safetensors_test.cpp)

@@ -2,6 +2,7 @@ sprat_component(cpu
   backend.cpp
   dispatch.cpp
   isa/scalar.cpp
+  kv_cache.cpp
   limits.cpp
   method.cpp
   pack.cpp

@@ -27,4 +27,14 @@ std::unique_ptr<PackedSegment> pack(const Segment& /*segment*/, std::span<const 
   refuse(device);
 }
 
+void store_kv(const ConstKvView& states, const KvScaleView& /*scales*/, const KvView& /*cache*/,
+              const RunContext& /*context*/) {
+  refuse(states.device.index);
+}
+
+void load_kv(const ConstKvView& cache, const KvScaleView& /*scales*/, const KvView& /*states*/,
+             const RunContext& /*context*/) {
+  refuse(cache.device.index);
+}
+
 }  // namespace sprat::cuda

@@ -8,6 +8,7 @@
 
 #include "core/packed_segment.h"
 #include "core/segment.h"
+#include "sprat/kv_cache.h"
 
 namespace sprat::cuda {
 
@@ -25,5 +26,11 @@ std::shared_ptr<void> allocate(size_t bytes, int device);
 std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const float> bias,
                                     Activations activations, int device,
                                     const PackContext& context);
+
+/// As in sprat/kv_cache.h, with checked arguments and at least one element.
+void store_kv(const ConstKvView& states, const KvScaleView& scales, const KvView& cache,
+              const RunContext& context);
+void load_kv(const ConstKvView& cache, const KvScaleView& scales, const KvView& states,
+             const RunContext& context);
 
 }  // namespace sprat::cuda

@@ -1,3 +1,4 @@
 sprat_component(layers
   device.cpp
+  kv_cache.cpp
   linear.cpp)

@@ -1,1 +1,3 @@
-sprat_test(quantize quantize_test.cpp)
+sprat_test(quantize
+  kv_cache_test.cpp
+  quantize_test.cpp)

@@ -6,6 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/checkpoint.cpp
   bindings/device.cpp
+  bindings/kv_cache.cpp
+  bindings/layouts.cpp
   bindings/linear.cpp
   bindings/module.cpp
   bindings/tensor.cpp

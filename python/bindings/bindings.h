@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 
+#include "sprat/kv_cache.h"
 #include "sprat/tensor.h"
 
 /// The extension `sprat._core`. Torch tensors arrive as DLPack capsules, which are read and never
@@ -24,6 +25,9 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 /// A tensor [..., columns] as a matrix. Throws unless its rows are evenly spaced and dense.
 MatrixView matrix_of(const nb::capsule& tensor);
 ConstMatrixView const_matrix_of(const nb::capsule& tensor);
+
+/// A tensor [batch, heads, tokens, head size]. Throws unless its last axis is dense.
+KvView kv_view_of(const nb::capsule& tensor);
 
 /// The memory of a contiguous tensor, on any device.
 std::span<std::byte> bytes_of(const nb::capsule& tensor);
@@ -50,5 +54,7 @@ void bind_device(nb::module_& module);
 void bind_weight(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_layouts(nb::module_& module);
+void bind_kv_cache(nb::module_& module);
 
 }  // namespace sprat::python

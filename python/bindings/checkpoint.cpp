@@ -1,6 +1,8 @@
 #include "sprat/checkpoint.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
 #include "bindings.h"
 
@@ -16,6 +18,13 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("unquantized_tensors", &Checkpoint::unquantized_tensors)
       .def("weight", &Checkpoint::weight, "module"_a, WithoutGil())
       .def("bias", &Checkpoint::bias, "module"_a)
+      .def(
+          "kv_scales",
+          [](const Checkpoint& self, std::string_view attention) {
+            const std::optional<KvScales> scales = self.kv_scales(attention);
+            return scales ? std::optional(std::pair(scales->key, scales->value)) : std::nullopt;
+          },
+          "attention"_a)
       .def("tensor", &Checkpoint::tensor, "name"_a)
       .def("release_pages", &Checkpoint::release_pages, WithoutGil());
 }

@@ -91,6 +91,29 @@ ConstMatrixView const_matrix_of(const nb::capsule& tensor) {
   return {view.data, view.dtype, view.rows, view.columns, view.device, view.row_stride};
 }
 
+KvView kv_view_of(const nb::capsule& tensor) {
+  const DlTensor& dl = opened(tensor);
+  if (dl.ndim != 4 || (dl.strides != nullptr && dl.shape[3] > 1 && dl.strides[3] != 1)) {
+    fail(
+        "found a tensor of shape {}, needed [batch, heads, tokens, head size] with a dense last "
+        "axis",
+        to_string(std::span<const int64_t>(dl.shape, dl.ndim)));
+  }
+  KvView view{static_cast<std::byte*>(dl.data) + dl.byte_offset,
+              element_type(dl),
+              dl.shape[0],
+              dl.shape[1],
+              dl.shape[2],
+              dl.shape[3],
+              location(dl)};
+  if (dl.strides != nullptr) {
+    view.batch_stride = dl.strides[0];
+    view.head_stride = dl.strides[1];
+    view.token_stride = dl.strides[2];
+  }
+  return view;
+}
+
 std::span<std::byte> bytes_of(const nb::capsule& tensor) {
   const MatrixView view = matrix_of(tensor);
   if (view.rows > 1 && view.columns > 0 && view.row_stride != view.columns) {

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from sprat.errors import Error
 
 if TYPE_CHECKING:
+    from sprat import kv_cache, layouts
     from sprat.checkpoint import Checkpoint
     from sprat.devices import default_device, kernel_path
     from sprat.hosts.transformers import load
@@ -21,6 +22,8 @@ __all__ = [
     "Weight",
     "default_device",
     "kernel_path",
+    "kv_cache",
+    "layouts",
     "load",
     "quantize",
 ]
@@ -37,9 +40,12 @@ _HOMES = {
     "load": "hosts.transformers",
     "quantize": "weight",
 }
+_SUBMODULES = ("kv_cache", "layouts")
 
 
 def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return import_module(f"sprat.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'sprat' has no attribute '{name}'")
     value = globals()[name] = getattr(import_module(f"sprat.{_HOMES[name]}"), name)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,13 @@ from sprat.hub import ModelFiles
 from sprat.linear import Linear
 from sprat.tensors import copy_of
 from sprat.weight import Weight
+
+
+class KvScales(NamedTuple):
+    """The float32 scales of one attention module's FP8 cache: one value, or one per KV head."""
+
+    key: torch.Tensor
+    value: torch.Tensor
 
 
 class Checkpoint:
@@ -51,6 +58,12 @@ class Checkpoint:
         """A module's bias in float32, if it has one."""
         values = self.native.bias(module)
         return torch.tensor(values, dtype=torch.float32, device="cpu") if values else None
+
+    def kv_scales(self, attention: str) -> KvScales | None:
+        """The cache scales stored for a module such as "model.layers.0.self_attn", if any."""
+        if (stored := self.native.kv_scales(attention)) is None:
+            return None
+        return KvScales._make(torch.tensor(s, dtype=torch.float32, device="cpu") for s in stored)
 
     def tensor(self, name: str) -> torch.Tensor:
         """A copy of any stored tensor."""

@@ -23,6 +23,9 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="the precision of each layer's input (default: auto)",
     )
     group.add_argument(
+        "--kv-cache", choices=("fp8",), help="cache keys and values in FP8, to save memory"
+    )
+    group.add_argument(
         "--dtype",
         choices=("bfloat16", "float16", "float32"),
         help="the type of everything between the layers (default: the config's)",
@@ -42,6 +45,7 @@ def loader_for(options: argparse.Namespace) -> Loader:
         quantize=options.quantize,
         device=options.device or default_device(),
         activations=options.activations,
+        kv_cache=options.kv_cache,
         dtype=options.dtype,
         revision=options.revision,
         trust_remote_code=options.trust_remote_code,

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from sprat import _core, devices
 from sprat.checkpoint import Checkpoint
 from sprat.errors import Error
+from sprat.hosts.transformers import fp8_cache
 from sprat.hosts.transformers.host_model import load_host_model
 from sprat.hosts.transformers.plan import Layer, Plan
 from sprat.hosts.transformers.policy import reason_to_keep
@@ -44,6 +45,7 @@ class Loader:
         quantize: str | None = None,
         device: devices.DeviceLike = "cpu",
         activations: str = "auto",
+        kv_cache: str | None = None,
         dtype: torch.dtype | str | None = None,
         attn_implementation: str | None = None,
         revision: str | None = None,
@@ -54,6 +56,9 @@ class Loader:
         self._activations = str(activations)
         self._code = None if self._scheme is None else _core.code_of(self._scheme)
         _core.check_activations(self._activations)
+        if kv_cache not in (None, "fp8"):
+            raise Error(f"unknown kv_cache {kv_cache!r}; use fp8, or leave it out")
+        self._has_fp8_cache = kv_cache == "fp8"
         dtype = checked_dtype(dtype)
 
         self.files = ModelFiles(model, revision, with_code=trust_remote_code)
@@ -66,12 +71,16 @@ class Loader:
         self.skeleton = build_skeleton(
             self.files.folder, dtype, attn_implementation, trust_remote_code
         )
+        if self._has_fp8_cache:
+            fp8_cache.check_architecture(self.skeleton)
 
     def load(self, progress: Progress | None = None) -> PreTrainedModel:
         checkpoint = Checkpoint(self.files.fetch_weights())
         plan = Plan(self.skeleton, checkpoint)
         self._check_quantized(checkpoint, plan)
         model = load_host_model(self.skeleton, checkpoint, plan)
+        if self._has_fp8_cache:
+            fp8_cache.install(model, fp8_cache.read_scales(self.skeleton, checkpoint, plan.names))
 
         # The largest go first, so that their files' pages come and go while little else is there.
         layers = sorted(plan.layers.values(), key=lambda layer: -math.prod(layer.shape))
@@ -165,6 +174,7 @@ def load(
     quantize: str | None = None,
     device: devices.DeviceLike = "cpu",
     activations: str = "auto",
+    kv_cache: str | None = None,
     dtype: torch.dtype | str | None = None,
     attn_implementation: str | None = None,
     revision: str | None = None,
@@ -174,13 +184,15 @@ def load(
     """A transformers model, from a folder or a hub id, whose linear layers run in sprat.
 
     `quantize` names a scheme for an unquantized model. `dtype` is that of the activations, and
-    defaults to the config's. `model.sprat_layers` maps each layer to a `LayerReport`.
+    defaults to the config's. With `kv_cache="fp8"`, keys and values are cached as E4M3.
+    `model.sprat_layers` maps each layer to a `LayerReport`.
     """
     return Loader(
         model,
         quantize=quantize,
         device=device,
         activations=activations,
+        kv_cache=kv_cache,
         dtype=dtype,
         attn_implementation=attn_implementation,
         revision=revision,

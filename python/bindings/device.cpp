@@ -1,6 +1,7 @@
 #include "sprat/device.h"
 
 #include "bindings.h"
+#include "sprat/limits.h"
 
 namespace sprat::python {
 
@@ -8,6 +9,15 @@ void bind_device(nb::module_& module) {
   module.def("built_with_cuda", built_with_cuda);
   module.def("cuda_device_count", cuda_device_count);
   module.def("kernel_path", [](int device) { return kernel_path(device_of(device)); }, "device"_a);
+
+  module.def(
+      "cpu_read_bandwidth",
+      [](const nb::capsule& memory) {
+        return limits::cpu_read_bandwidth(host_bytes_of(memory, DType::U8));
+      },
+      "memory"_a);
+  module.def("cpu_int8_peak", [] { return limits::cpu_int8_peak(); }, WithoutGil());
+  module.def("cpu_float_peak", [] { return limits::cpu_float_peak(); }, WithoutGil());
 }
 
 }  // namespace sprat::python

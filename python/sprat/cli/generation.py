@@ -18,8 +18,8 @@ from sprat.hosts.transformers import LayerReport, Loader
 class _Streamer(TextStreamer):
     """Prints tokens as they come, and notes when each came."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    def __init__(self, tokenizer: Any, skip_prompt: bool) -> None:
+        super().__init__(tokenizer, skip_prompt=skip_prompt, skip_special_tokens=True)
         self.times: list[float] = []  #: The first is the prompt's.
 
     def put(self, value: torch.Tensor) -> None:
@@ -53,10 +53,8 @@ def generate(options: argparse.Namespace) -> None:
     if options.seed is not None:
         torch.manual_seed(options.seed % 2**64)
 
-    if not is_chat and not model.config.is_encoder_decoder:
-        terminal.write(options.prompt)
     ids = torch.tensor([prompt], device=loader.device)
-    streamer = _Streamer(tokenizer)
+    streamer = _Streamer(tokenizer, skip_prompt=is_chat)
     # Inference mode spares every small operation its bookkeeping; compiled graphs have none.
     with explained("cannot generate"), torch.inference_mode(not options.compile):
         model.generate(

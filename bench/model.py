@@ -1,0 +1,148 @@
+"""Load time and decoding speed of a whole model with random weights, against transformers in bf16.
+
+On a GPU both decode with a static cache, by replaying a CUDA graph of one step.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
+from transformers.utils import logging
+
+import sprat
+
+_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+)
+SHAPES = {
+    "tiny": (512, 128, 256, 2, 4, 2, False),
+    "smollm2-135m": (49152, 576, 1536, 30, 9, 3, True),
+    "llama-3.2-1b": (128256, 2048, 8192, 16, 32, 8, True),
+    "llama-3.1-8b": (128256, 4096, 14336, 32, 32, 8, False),
+}
+PROMPT_TOKENS = 16
+_WARM_UP_STEPS = 2
+
+#: Decodes that many tokens after the prompt, and returns the seconds that they took.
+Decoder = Callable[[int], float]
+
+
+def save_random_model(options: argparse.Namespace, folder: str) -> None:
+    sizes = dict(zip(_FIELDS, SHAPES[options.shape], strict=True))
+    sizes["num_hidden_layers"] = options.layers or sizes["num_hidden_layers"]
+    with torch.device(options.device):
+        config = AutoConfig.for_model("llama", **sizes)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def eager_decoder(model: Any) -> Decoder:
+    def decode(count: int) -> float:
+        output = model(torch.arange(PROMPT_TOKENS)[None], use_cache=True)
+        start = time.perf_counter()
+        for _ in range(count):
+            token = output.logits[:, -1:].argmax(-1)
+            output = model(token, past_key_values=output.past_key_values, use_cache=True)
+        return time.perf_counter() - start
+
+    return decode
+
+
+class GraphDecoder:
+    """Holds every tensor that the captured step touches, since a graph keeps only addresses."""
+
+    def __init__(self, model: Any, most_tokens: int, compiled: bool) -> None:
+        length = PROMPT_TOKENS + max(most_tokens, _WARM_UP_STEPS)
+        self._model = model
+        self._cache = StaticCache(config=model.config, max_cache_len=length)
+        self._slots = torch.arange(length, device=model.device)
+        self._token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        self._position = torch.zeros_like(self._token)
+        self._forward = torch.compile(model, fullgraph=True) if compiled else model
+
+        self._prefill()
+        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_STEPS):
+                self._step()
+        with torch.cuda.graph(self._graph, stream=stream):
+            self._step()
+
+    def __call__(self, count: int) -> float:
+        self._prefill()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            self._graph.replay()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def _prefill(self) -> None:
+        self._cache.reset()
+        output = self._model(self._slots[None, :PROMPT_TOKENS], past_key_values=self._cache)
+        self._token.copy_(output.logits[:, -1:].argmax(-1))
+        self._position.fill_(PROMPT_TOKENS)
+
+    def _step(self) -> None:
+        output = self._forward(
+            self._token,
+            attention_mask=(self._slots <= self._position)[None, None],
+            position_ids=self._position,
+            past_key_values=self._cache,
+        )
+        self._token.copy_(output.logits.argmax(-1))
+        self._position.add_(1)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="smollm2-135m")
+    parser.add_argument("--layers", type=int, help="fewer than the shape has, for a quick run")
+    parser.add_argument("--scheme", default="int4-g128", help="a list, quantized at load")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=sprat.default_device().type)
+    parser.add_argument("--tokens", type=int, default=32, help="decoded per round")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile", action="store_true", help="on a GPU, also fuse small kernels")
+    options = parser.parse_args()
+    logging.disable_progress_bar()
+    load = sprat.load  # Imported before the clock starts.
+
+    models: dict[str, Any] = {}
+    load_seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(options, folder)
+        for scheme in [None, *options.scheme.split(",")]:
+            name, start = f"sprat {scheme}" if scheme else "transformers bf16", time.perf_counter()
+            if scheme:
+                models[name] = load(folder, quantize=scheme, device=options.device)
+            else:
+                dense: Any = AutoModelForCausalLM.from_pretrained(folder)
+                models[name] = dense.to(options.device)
+            load_seconds[name] = time.perf_counter() - start
+
+    decoders: dict[str, Decoder] = {
+        name: GraphDecoder(model, options.tokens, options.compile)
+        if options.device == "cuda"
+        else eager_decoder(model)
+        for name, model in models.items()
+    }
+    rounds = [
+        {name: options.tokens / decode(options.tokens) for name, decode in decoders.items()}
+        for _ in range(options.rounds)
+    ]
+    print(f"{options.shape} on {options.device} ({sprat.kernel_path(options.device)} kernels)")
+    print(f"{'':<24}{'MB':>8}{'load s':>8}{'tokens/s':>10}")
+    for name, model in models.items():
+        size, rate = model.get_memory_footprint() / 1e6, statistics.median(r[name] for r in rounds)
+        print(f"{name:<24}{size:>8.0f}{load_seconds[name]:>8.2f}{rate:>10.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The benchmarks run, and report what they promise. Nothing here judges a speed."""
+
+import csv
+
+import pytest
+
+import tiny_models
+from support import ROOT, edited_copy, run_python
+
+pytestmark = pytest.mark.slow
+
+
+def test_linear(device, tmp_path):
+    result = run_python(
+        ROOT / "bench/linear.py",
+        *("--device", device, "--scheme", "int4-g128,w8a8,fp8", "--shape", "256x512"),
+        *("--tokens", "1,32", "--rounds", 1, "--footprint", 1, "--csv", tmp_path / "rows.csv"),
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
+    assert [row["is_right"] for row in rows] == ["True"] * 6
+    assert "int4pack" in rows[0]["all_peers_us"]
+    assert "_int_mm" in rows[3]["all_peers_us"]
+
+
+def test_model(device):
+    result = run_python(
+        ROOT / "bench/model.py", "--device", device, "--shape", "tiny", "--tokens", 3
+    )
+    assert result.returncode == 0, result.stderr
+    assert "sprat int4-g128" in result.stdout
+
+
+def test_perplexity(saved, tmp_path):
+    folder, words = edited_copy(saved("llama"), tmp_path / "m"), [f"w{n}" for n in range(160)]
+    tiny_models.save_tokenizer(folder, words)
+    (tmp_path / "text").write_text(" ".join(words))
+    result = run_python(
+        ROOT / "bench/perplexity.py",
+        folder,
+        tmp_path / "text",
+        "--quantize",
+        "nvfp4",
+        "--window",
+        50,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "difference" in result.stdout

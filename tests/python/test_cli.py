@@ -1,0 +1,150 @@
+"""The `sprat` command, as a user runs it."""
+
+import re
+
+import pytest
+import torch
+
+import tiny_models
+from sprat.cli import main
+from support import DATA, DEVICES, edited_copy, run_python
+
+WORDS = [f"w{number}" for number in range(160)]
+TEMPLATE = "w7 {{ messages[0].content }}{% if add_generation_prompt %} w8{% endif %}"
+
+
+def sprat_command(*arguments):
+    return run_python("-m", "sprat", *arguments)
+
+
+@pytest.fixture
+def in_process(capsys, monkeypatch):
+    """Runs the command without the seconds that starting Python takes."""
+    monkeypatch.setattr("sprat.cli.terminal.take_over_messages", lambda: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def talker(saved, tmp_path):
+    folder = edited_copy(saved("llama"), tmp_path / "talker")
+    tiny_models.save_tokenizer(folder, WORDS, TEMPLATE)
+    return folder
+
+
+def continuation(prompt, count):
+    ids = tiny_models.build("llama").generate(torch.tensor([prompt]), max_new_tokens=count)
+    return " ".join(WORDS[token] for token in ids[0, len(prompt) :])
+
+
+@pytest.mark.slow
+def test_streams_an_answer_and_reports_the_speed(talker):
+    result = sprat_command("run", talker, "w3 w4", "--max-tokens", 6, "--quantize", "int4-g32")
+    assert result.returncode == 0, result.stderr
+    assert re.fullmatch(r"(w\d+\s){6}", result.stdout)
+    assert f"on {DEVICES[-1]}" in result.stderr
+    assert "14 int4-g32 (quantized at load), 1 fp32 (output head)" in result.stderr
+    assert re.search(r"6 tokens at [\d.]+ tokens/s, after a prompt of 4", result.stderr)
+
+
+@pytest.mark.slow
+def test_a_mistake_is_one_line_without_a_traceback(talker):
+    (talker / "model.safetensors").write_bytes(b"not a model")
+    result = sprat_command("run", talker, "w3")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(r"sprat: error: .*model\.safetensors.*\n", result.stderr)
+
+
+def test_the_chat_template_wraps_the_prompt(in_process, talker):
+    _, text, _ = in_process("run", talker, "w3 w4", "--max-tokens", 5, "--device", "cpu")
+    assert text == continuation([7, 3, 4, 8], 5) + "\n"
+
+
+def test_without_a_template_the_prompt_is_continued(in_process, talker):
+    _, text, _ = in_process("run", talker, "w3 w4", "--max-tokens", 5, "--device", "cpu", "--raw")
+    assert text == f"w3 w4 {continuation([3, 4], 5)}\n"
+
+
+def test_a_seed_repeats_sampling(in_process, talker):
+    def sample(seed):
+        return in_process(
+            "run", talker, "w3", "--max-tokens", 8, "--temperature", 1, "--seed", seed
+        )
+
+    assert sample(1)[1] == sample(1)[1] != sample(2)[1]
+
+
+def test_stops_at_the_end_of_the_context(in_process, talker):
+    status, _, notes = in_process("run", talker, "w3 " * 60)
+    assert status == 0
+    assert "\n2 tokens at" in notes
+
+
+def test_a_model_cannot_control_the_terminal(in_process, talker):
+    tiny_models.save_tokenizer(talker, [f"\x1b[2J\x9b[red]{word}" for word in WORDS], TEMPLATE)
+    _, text, _ = in_process("run", talker, "w3", "--max-tokens", 2)
+    assert text.count(r"\x1b[2J\x9b[red]w") == 2
+
+
+def test_a_checkpoint_cannot_control_the_terminal(in_process, talker, tmp_path):
+    extra = {"\x1b]0;title\x07[bold]": torch.ones(1)}
+    status, _, notes = in_process(
+        "run", edited_copy(talker, tmp_path / "m", lambda t: t.update(extra)), "w3"
+    )
+    assert status == 1
+    assert r"\x1b]0;title\x07[bold]" in notes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ([], 2, "PROMPT"),
+        (["w3", "--max-tokens", "0"], 2, "needed 1 or more"),
+        (["w3", "--temperature", "nan"], 2, "needed 0 or more"),
+        (["w3", "--activations", "fast"], 2, "invalid choice"),
+        (["w3", "--quantize", "int4"], 1, "unknown scheme"),
+        (["w3", "--device", "cuda:99"], 1, "cuda:99"),
+        (["", "--raw"], 1, "the prompt is empty"),
+        (["w3 " * 100], 1, "context is 64"),
+    ],
+)
+def test_wrong_arguments(in_process, talker, arguments, status, message):
+    found, text, notes = in_process("run", talker, *arguments)
+    assert (found, text) == (status, "")
+    assert message in notes
+
+
+def test_wrong_models(in_process, saved, tmp_path):
+    for model, message in [
+        (tmp_path / "absent", "no such folder"),
+        (saved("llama"), "tokenizer"),
+        (saved("gpt2"), "tokenizer"),
+        (DATA / "gptq-moe-4bit-g64-sym", "mlp.experts"),
+    ]:
+        status, _, notes = in_process("run", model, "w3")
+        assert status == 1
+        assert message in notes
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("model", "prompt", "expected"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?", "Paris"),
+        ("openai-community/gpt2", "One, two, three, four,", " five, six"),
+    ],
+)
+def test_published_models_make_sense(in_process, model, prompt, expected):
+    status, text, notes = in_process(
+        "run", model, prompt, "--quantize", "int8-g32", "--max-tokens", 12
+    )
+    assert status == 0, notes
+    assert expected in text

@@ -1,0 +1,110 @@
+"""Streams, graphs and moves between devices. Collected only where there is a GPU."""
+
+import pytest
+import torch
+
+import sprat
+from support import randn, random_matrix, relative_error
+from tiny_models import TOKENS
+
+
+@pytest.fixture(params=["", "portable"], ids=["default", "portable"])
+def gpu_path(request, monkeypatch):
+    if request.param:
+        monkeypatch.setenv("SPRAT_CUDA_KERNELS", request.param)
+
+
+def make_chain(scheme, activations="auto"):
+    weights = [sprat.quantize(random_matrix(512, 512, seed), scheme) for seed in range(3)]
+    return torch.nn.Sequential(*(sprat.Linear(w, None, "cuda", activations) for w in weights))
+
+
+def gpu_input(tokens, seed=0):
+    return randn(tokens, 512, seed=seed, dtype=torch.bfloat16, device="cuda")
+
+
+@pytest.mark.usefixtures("gpu_path")
+@pytest.mark.parametrize("scheme", ["int4-g128", "w8a8", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("tokens", [1, 64, 300])
+def test_a_captured_graph_replays_on_new_input(scheme, tokens):
+    chain, x = make_chain(scheme, "declared"), gpu_input(tokens)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = chain(x)
+    for seed in (1, 2):
+        x.copy_(gpu_input(tokens, seed))
+        graph.replay()
+        assert torch.equal(y, chain(x))
+
+
+@pytest.mark.usefixtures("gpu_path")
+def test_runs_on_the_current_stream():
+    chain, source = make_chain("int4-g128"), gpu_input(4)
+    expected, x = chain(source), torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # Work on any other stream would overtake the copy.
+        torch.cuda._sleep(20_000_000)
+        y = chain(x.copy_(source))
+    torch.cuda.synchronize()
+    assert torch.equal(y, expected)
+
+
+def test_packed_memory_is_torchs():
+    before = torch.cuda.memory_allocated()
+    layer = make_chain("int4-g128")[0]
+    assert all(buffer.is_cuda for buffer in layer.buffers())
+    assert torch.cuda.memory_allocated() - before >= layer.nbytes >= 512 * 256
+
+
+def test_input_on_another_device():
+    with pytest.raises(sprat.Error, match=r"on cpu, needed .* on cuda:0"):
+        make_chain("w8a8")(randn(2, 512))
+    with pytest.raises(sprat.Error, match=r"on cuda:0, needed .* on cpu"):
+        sprat.Linear(torch.ones(8, 512))(gpu_input(2))
+
+
+def test_a_loaded_model_moves_and_a_bare_layer_refuses(saved):
+    model = sprat.load(saved("tied"), quantize="int4-g32")
+    expected = model(TOKENS).logits
+    assert relative_error(model.cuda()(TOKENS.cuda()).logits, expected) <= 2e-2
+    assert torch.equal(model.cpu()(TOKENS).logits, expected)
+    with pytest.raises(sprat.Error, match="cannot move from cuda:0 to cpu"):
+        make_chain("w8a8").cpu()
+
+
+def test_the_portable_path_says_once_that_it_is_weight_only(saved, monkeypatch, caplog):
+    monkeypatch.setenv("SPRAT_CUDA_KERNELS", "portable")
+    sprat.load(saved("llama"), quantize="int4-g32", device="cuda")
+    assert "weight-only" not in caplog.text
+    sprat.load(saved("llama"), quantize="fp8", device="cuda")
+    assert caplog.text.count("weight-only") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_path")
+def test_compiles_into_cuda_graphs():
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    compiled = torch.compile(lambda chain, x: chain(x), mode="reduce-overhead", fullgraph=True)
+    # A graph is warmed up, recorded and replayed; the second chain must not replay the first's.
+    for chain in [make_chain("int4-g128"), make_chain("w8a8")]:
+        for seed in range(4):
+            x = gpu_input(2, seed)
+            assert torch.equal(compiled(chain, x), chain(x))
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+@pytest.mark.slow
+def test_generates_with_a_static_cache_and_graphs(saved):
+    model = sprat.load(saved("llama"), quantize="int4-g32", device="cuda")
+    result = model.generate(
+        TOKENS.cuda(),
+        max_new_tokens=6,
+        cache_implementation="static",
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    expected = model(result.sequences[:, :-1]).logits[:, -6:]
+    assert relative_error(torch.stack(result.logits, 1), expected) <= 2e-2

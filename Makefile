@@ -22,6 +22,8 @@ PACKAGES := cmake g++ libfmt-dev libgmock-dev libgtest-dev libpcre2-dev ninja-bu
   nlohmann-json3-dev
 # Debian's own Python comes without these parts.
 PACKAGES += $(if $(filter-out /usr/bin/%,$(shell command -v $(PYTHON))),,python3-dev python3-venv)
+# Modules are compiled when first imported, which is a fraction of them, and must then stay so.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --no-compile
 SOURCES = $(shell find $(wildcard include src python tests examples) \

@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 
+#include <array>
 #include <bit>
 #include <optional>
 #include <tuple>
@@ -11,6 +12,8 @@
 
 namespace sprat::python {
 namespace {
+
+constexpr size_t kStackWorkspaceBytes = size_t{32} << 10;
 
 /// Takes memory from `empty`, which returns a torch tensor of that many bytes.
 Allocator torch_allocator(nb::handle empty) {
@@ -32,14 +35,22 @@ void construct(Linear* self, const std::vector<Weight>& parts,
   new (self) Linear(parts, options, context);
 }
 
-void forward(const Linear& self, const nb::capsule& x, const nb::capsule& y, uintptr_t workspace,
-             size_t workspace_bytes, uintptr_t stream) {
+/// Runs the layer and returns 0, or returns the size of the workspace that it needs instead.
+size_t try_forward(const Linear& self, const nb::capsule& x, const nb::capsule& y, uintptr_t stream,
+                   uintptr_t workspace, size_t workspace_bytes) {
   const ConstMatrixView input = const_matrix_of(x);
   const MatrixView output = matrix_of(y);
+  RunContext context{.workspace = {std::bit_cast<std::byte*>(workspace), workspace_bytes},
+                     .stream = std::bit_cast<Stream>(stream)};
+  // A CPU decoding step needs little, and a tensor for it would cost a fifth of the call.
+  alignas(kAlignment) std::array<std::byte, kStackWorkspaceBytes> on_stack;
+  if (workspace == 0 && !input.device.is_cuda()) context.workspace = on_stack;
+  if (const size_t needed = self.workspace_bytes(input); needed > context.workspace.size()) {
+    return needed;
+  }
   const nb::gil_scoped_release unlocked;
-  self.forward(input, output,
-               {.workspace = {std::bit_cast<std::byte*>(workspace), workspace_bytes},
-                .stream = std::bit_cast<Stream>(stream)});
+  self.forward(input, output, context);
+  return 0;
 }
 
 auto launches(const Linear& self, int64_t tokens, std::string_view dtype) {
@@ -62,12 +73,8 @@ void bind_linear(nb::module_& module) {
       .def_prop_ro("out_features", &Linear::out_features)
       .def_prop_ro("nbytes", &Linear::nbytes)
       .def("launches", launches, "tokens"_a, "dtype"_a)
-      // No argument names: nanobind then dispatches these two by its fastest route.
-      .def("workspace_bytes",
-           [](const Linear& self, const nb::capsule& x) {
-             return self.workspace_bytes(const_matrix_of(x));
-           })
-      .def("forward", forward);
+      // No argument names: nanobind then dispatches it by its fastest route.
+      .def("try_forward", try_forward);
 }
 
 }  // namespace sprat::python

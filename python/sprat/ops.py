@@ -13,18 +13,16 @@ from sprat.errors import Error
 
 def run_linear(layer: _core.Linear, x: torch.Tensor, out_features: int) -> torch.Tensor:
     """`x` is [..., in_features] with any strides. This is the hot path of eager decoding."""
-    y = x.new_empty((*x.shape[:-1], out_features))
+    *leading, in_features = x.shape
+    y = x.new_empty(*leading, out_features)
     if not x.is_contiguous():
-        x = x.reshape(-1, x.shape[-1])
-        if x.stride(1) != 1 or x.stride(0) < x.shape[1]:
+        x = x.reshape(-1, in_features)
+        if x.stride(1) != 1 or x.stride(0) < in_features:
             x = x.contiguous()
-    view = to_dlpack(x)
-    stream = current_stream(x.get_device())
-    if needed := layer.workspace_bytes(view):
+    source, target, stream = to_dlpack(x), to_dlpack(y), current_stream(x.get_device())
+    if needed := layer.try_forward(source, target, stream, 0, 0):
         workspace = x.new_empty(needed, dtype=torch.uint8)
-        layer.forward(view, to_dlpack(y), workspace.data_ptr(), needed, stream)
-    else:
-        layer.forward(view, to_dlpack(y), 0, 0, stream)
+        layer.try_forward(source, target, stream, workspace.data_ptr(), needed)
     return y
 
 

@@ -105,7 +105,8 @@ class Json::Builder {
   bool end_object() { return close(); }
   bool end_array() { return close(); }
 
-  bool parse_error(size_t /*byte*/, const std::string& /*token*/, const std::exception& error) {
+  bool parse_error(size_t /*byte*/, const std::string& /*token*/,
+                   const std::exception& error) const {
     // Drops the library's error code, and its quotation of bytes that may not be text.
     std::string_view reason = error.what();
     reason = reason.substr(reason.find(' ') + 1);

@@ -132,11 +132,11 @@ class GroupReader final : public Reader {
   const Group& group_of(const std::string& name) const {
     if (const auto exact = named_.find(name); exact != named_.end()) return groups_[exact->second];
     if (const auto match = patterns_.first_match(name)) return groups_[pattern_groups_[*match]];
+    // A checkpoint does not record classes, so the name has to tell an embedding.
     const bool embedding = leaf_of(name).find("embed") != std::string_view::npos;
-    if (const auto by_class = named_.find(embedding ? "Embedding" : "Linear");
-        by_class != named_.end()) {
-      return groups_[by_class->second];
-    }
+    const auto by_class =
+        named_.find(embedding && named_.contains("Embedding") ? "Embedding" : "Linear");
+    if (by_class != named_.end()) return groups_[by_class->second];
     if (groups_.size() == 1) return groups_.front();
     fail("{}: found quantized tensors, but none of the config_groups targets this module", name);
   }

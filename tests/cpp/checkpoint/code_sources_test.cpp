@@ -2,17 +2,16 @@
 
 #include "checkpoint/code_sources.h"
 
-#include <random>
-
 #include "checkpoint/sketch.h"
+#include "support/dice.h"
 
 namespace sprat {
 namespace {
 
 Tensor random_matrix(DType dtype, int64_t rows, int64_t columns) {
-  std::mt19937 random(rows);
+  test::Dice dice(3);
   std::vector<uint8_t> bytes(rows * columns * size_of(dtype));
-  for (uint8_t& byte : bytes) byte = random();
+  for (uint8_t& byte : bytes) byte = dice.roll(0, 255);
   return Tensor::owning(dtype, {rows, columns}, std::move(bytes));
 }
 
@@ -20,15 +19,10 @@ Tensor random_matrix(DType dtype, int64_t rows, int64_t columns) {
 template <class Definition>
 void expect_tiles(const CodeSource& source, int64_t rows, int64_t columns, int code_bytes,
                   const Definition& byte_at) {
-  std::mt19937 random(7);
+  test::Dice dice(7);
   for (int round = 0; round < 12; ++round) {
-    const auto part = [&](int64_t extent) {
-      const auto begin = static_cast<int64_t>(random() % extent);
-      const Range some{begin, begin + 1 + static_cast<int64_t>(random() % (extent - begin))};
-      return round == 0 ? Range{0, extent} : some;
-    };
-    const Range band = part(rows);
-    const Range run = part(columns);
+    const Range band = round == 0 ? Range{0, rows} : dice.range(rows);
+    const Range run = round == 0 ? Range{0, columns} : dice.range(columns);
     const int64_t stride = run.size() * code_bytes + 3;
     std::vector<uint8_t> found(band.size() * stride, 0xAB);
     std::vector<uint8_t> wanted = found;

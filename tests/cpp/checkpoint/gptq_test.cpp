@@ -30,7 +30,7 @@ TEST(Gptq, OnlyGptqModelBorrowsAcrossFields) {
 }
 
 TEST(Gptq, ThreeBitZeroPointsDependOnTheProducersVersion) {
-  const auto zeros = [](std::string_view version, std::vector<double> words) {
+  const auto zeros = [](std::string_view version, const std::vector<double>& words) {
     Sketch sketch(
         with(kGptq, text(R"("bits": 3, "meta": {{"quantizer": "gptqmodel:{}"}})", version)));
     sketch.set("m.qweight", I32, {3, 32}).set("m.scales", F16, {1, 32});

@@ -3,11 +3,11 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <random>
 
 #include "checkpoint/folders.h"
 #include "checkpoint/safetensors.h"
 #include "sprat/checkpoint.h"
+#include "support/dice.h"
 
 namespace sprat {
 namespace {
@@ -25,11 +25,7 @@ void expect_values(const Weight& weight, const Tensor& expected, Range rows, Ran
 }
 
 void expect_producers_weights(const fs::path& parent) {
-  std::mt19937 random(1);
-  const auto any_range = [&](int64_t extent) {
-    const auto begin = static_cast<int64_t>(random() % extent);
-    return Range{begin, begin + 1 + static_cast<int64_t>(random() % (extent - begin))};
-  };
+  test::Dice dice(1);
   const std::vector<fs::path> folders = folders_in(parent);
   EXPECT_GE(folders.size(), 29U);
   for (const fs::path& folder : folders) {
@@ -42,7 +38,7 @@ void expect_producers_weights(const fs::path& parent) {
       const Weight weight = stored.weight(modules.back());
       ASSERT_THAT(expected.shape, testing::ElementsAre(weight.rows(), weight.columns()));
       expect_values(weight, expected, {0, weight.rows()}, {0, weight.columns()});
-      expect_values(weight, expected, any_range(weight.rows()), any_range(weight.columns()));
+      expect_values(weight, expected, dice.range(weight.rows()), dice.range(weight.columns()));
     }
     EXPECT_FALSE(modules.empty());
     EXPECT_THAT(stored.modules(), testing::UnorderedElementsAreArray(modules));

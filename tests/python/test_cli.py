@@ -1,10 +1,12 @@
 """The `sprat` command, as a user runs it."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 
+import sprat
 import tiny_models
 from sprat.cli import main
 from support import DATA, DEVICES, edited_copy, run_python
@@ -71,6 +73,14 @@ def test_the_chat_template_wraps_the_prompt(in_process, talker):
 def test_without_a_template_the_prompt_is_continued(in_process, talker):
     _, text, _ = in_process("run", talker, "w3 w4", "--max-tokens", 5, "--device", "cpu", "--raw")
     assert text == f"w3 w4 {continuation([3, 4], 5)}\n"
+
+
+def test_runs_with_an_fp8_cache(in_process, talker, monkeypatch):
+    store = mock.Mock(wraps=sprat.kv_cache.store)
+    monkeypatch.setattr(sprat.kv_cache, "store", store)
+    status, text, _ = in_process("run", talker, "w3", "--max-tokens", 3, "--kv-cache", "fp8")
+    assert (status, len(text.split())) == (0, 3)
+    assert store.call_count == 3 * 2 * 2  # Steps, layers, and keys and values.
 
 
 def test_a_seed_repeats_sampling(in_process, talker):

@@ -108,3 +108,18 @@ def test_generates_with_a_static_cache_and_graphs(saved):
     )
     expected = model(result.sequences[:, :-1]).logits[:, -6:]
     assert relative_error(torch.stack(result.logits, 1), expected) <= 2e-2
+
+
+def test_fp8_store_and_load_replay_in_a_graph():
+    def round_trip():
+        return sprat.kv_cache.load(sprat.kv_cache.store(states, scales), scales)
+
+    states = randn(1, 2, 5, 64, dtype=torch.bfloat16, device="cuda")
+    scales = torch.tensor([0.1, 0.7], device="cuda")
+    round_trip()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        widened = round_trip()
+    states.mul_(3)
+    graph.replay()
+    assert torch.equal(widened, round_trip())

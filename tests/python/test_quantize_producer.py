@@ -7,6 +7,7 @@ from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 import sprat
+from support import DTYPES
 
 
 def preset(name):
@@ -45,7 +46,7 @@ def rounded_by_producer(matrix, arguments):
     return values * (1 / multiplier) if has_global else values
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("scheme", ARGUMENTS)
 def test_weights_equal_the_producers(scheme, dtype):
     generator = torch.Generator().manual_seed(0)

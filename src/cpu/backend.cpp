@@ -18,9 +18,9 @@ constexpr int64_t kInputsPerPass = int64_t{1} << 22;
 constexpr int64_t kMostPrepareTasks = 32;
 /// Less work than this is done before another thread could start: inputs to prepare, and weights
 /// times tokens to multiply.
-constexpr int64_t kLeastInputsPerTask = 8192;
-constexpr int64_t kLeastProductsPerTask = 1 << 18;
-constexpr int64_t kTasksPerThread = 4;
+constexpr int kLeastInputsPerTask = 8192;
+constexpr int kLeastProductsPerTask = 1 << 18;
+constexpr int kTasksPerThread = 4;
 
 /// Part `index` of [0, count), cut evenly into `parts`.
 Range share_of(int64_t count, int64_t parts, int64_t index) {
@@ -74,7 +74,7 @@ class LinearSegment final : public PackedSegment {
 
  private:
   Method method_for(int64_t tokens, DType dtype) const {
-    return choose_method(kernels_, weight_, activations(tokens), dtype);
+    return choose_method(kernels_, weight_, activations(tokens), tokens, dtype);
   }
 
   int64_t all_scratch(int64_t tokens) const {

@@ -77,15 +77,15 @@ struct Records {
 
 /// A chunk of one panel, as stored or expanded to operands.
 struct Chunk {
-  const Layout* layout = nullptr;
+  HeaderFormat format;
   const std::byte* header = nullptr;  ///< Of the first run, always as stored.
   const std::byte* words = nullptr;
   int columns = 0;
   int span = 0;
+  int run_length = 0;
   int header_stride = 0;
   int words_gap = 0;      ///< Bytes between one run's words and the next's.
   int prefetch_step = 0;  ///< Bytes to prefetch for each slice of words read.
-  bool has_input_scales = false;
 };
 
 /// Adds a chunk's product with adjacent records to `sums` [tokens, `kPanelRows`], and prefetches
@@ -104,12 +104,15 @@ struct Multiplier {
   void (*encode)(const InputPlan& plan, const float* row, const float* group_scales,
                  const Records& records, int64_t token) = nullptr;
   TileKernels stored;  ///< Decode in registers.
-  /// Decodes a chunk once for many tokens. Null where the codes already are operands.
+  /// Decodes a chunk once, for `expanded` to multiply by many tokens. It pays from `expand_from`
+  /// tokens on, and is null where the codes already are operands.
   void (*expand)(const Chunk& chunk, std::byte* operands) = nullptr;
   TileKernels expanded;
-  int longest_span = 0;  ///< Longer sums could overflow.
-  uint32_t zero = 0;     ///< The operand of a weight of 0, without zero points.
-  float factor = 1;      ///< A code's value over its operand's.
+  int expand_from = 0;
+  bool expand_scales = false;  ///< `expand` applies the headers, and there is no `stored`.
+  int longest_span = 0;        ///< Longer sums could overflow.
+  uint32_t zero = 0;           ///< The operand of a weight of 0, without zero points.
+  float factor = 1;            ///< A code's value over its operand's.
 };
 
 /// Some tokens' outputs for one panel.

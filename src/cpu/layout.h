@@ -28,14 +28,18 @@ inline constexpr int kLongestRun = 128;
 /// The run length of rows that have one scale: longer than any row.
 inline constexpr int kEndlessRun = 1 << 30;
 
-struct Layout {
-  Code code = Code::BF16;
+struct HeaderFormat {
+  int scale_bytes = 0;  ///< Of all rows; 0 where the row scales say it all.
   DType scale_type = DType::F32;
   bool has_zeros = false;
+};
+
+struct Layout {
+  Code code = Code::BF16;
   bool has_bias = false;
+  HeaderFormat header;
+  int header_bytes = 0;
   int run_length = 0;    ///< A power of two. The last run may be shorter.
-  int scale_bytes = 0;   ///< Of one header; 0 where the row scales say it all.
-  int header_bytes = 0;  ///< Scales and zero points.
   int column_bytes = 0;  ///< Of one column of a panel.
   int64_t rows = 0;
   int64_t columns = 0;     ///< Packed columns, a multiple of `kShortestRun`.

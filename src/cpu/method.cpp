@@ -33,16 +33,28 @@ const Multiplier& multiplier_of(const KernelSet& kernels, Code code, Operand ope
   return kernels.multipliers[static_cast<int>(code)][static_cast<int>(operand)];
 }
 
+/// Whether to scale the weights of short runs, once, instead of each token's sums. The shorter the
+/// run, the fewer tokens it takes to pay. Weights are rounded only to the input's own type.
+bool scales_weights(const Layout& layout, int64_t tokens, DType dtype) {
+  const DType scale_type = layout.header.scale_type;
+  const bool is_exact =
+      layout.code == Code::E2M1 && (scale_type == DType::E4M3 || scale_type == DType::E8M0);
+  return layout.run_length <= 2 * kShortestRun && tokens >= layout.run_length * 3 / 2 &&
+         (is_exact || dtype == DType::BF16);
+}
+
 Operand choose_operand(const KernelSet& kernels, const PackedWeight& weight,
-                       Activations activations, DType dtype) {
+                       Activations activations, int64_t tokens, DType dtype) {
   const Code code = weight.layout.code;
   const auto prefer = [&](bool wanted, Operand narrow, Operand otherwise) {
     return wanted && multiplier_of(kernels, code, narrow).encode != nullptr ? narrow : otherwise;
   };
   if (has_integer_operands(code)) {
-    return prefer(activations == Activations::Int8 ||
-                      (activations == Activations::Declared && declares_bytes(weight)),
-                  Operand::Int8, Operand::Int16);
+    if (activations == Activations::Wide) {
+      return prefer(scales_weights(weight.layout, tokens, dtype), Operand::BF16, Operand::Int16);
+    }
+    return prefer(activations == Activations::Int8 || declares_bytes(weight), Operand::Int8,
+                  Operand::Int16);
   }
   // An unquantized layer never rounds its input.
   const bool is_exact =
@@ -52,7 +64,7 @@ Operand choose_operand(const KernelSet& kernels, const PackedWeight& weight,
 
 Encoding choose_encoding(const PackedWeight& weight, Activations activations, Operand operand) {
   if (activations == Activations::Int8) return Encoding::Int8;
-  const bool integers = has_integer_operands(weight.layout.code);
+  const bool integers = operand == Operand::Int8 || operand == Operand::Int16;
   const bool holds_codes =
       integers ? weight.input_format.type == InputFormat::Type::Int8 : operand == Operand::BF16;
   if (activations == Activations::Declared && holds_codes && declared_span(weight) != 0) {
@@ -73,14 +85,14 @@ Activations choose_activations(const PackedWeight& weight, Activations requested
 }
 
 Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activations activations,
-                     DType dtype) {
+                     int64_t tokens, DType dtype) {
   const Layout& layout = weight.layout;
-  const Operand operand = choose_operand(kernels, weight, activations, dtype);
+  const Operand operand = choose_operand(kernels, weight, activations, tokens, dtype);
   const Multiplier& multiplier = multiplier_of(kernels, layout.code, operand);
   InputPlan input{
       .encoding = choose_encoding(weight, activations, operand),
       .block = chunk_columns(operand),
-      .zero = layout.has_zeros ? 1 : multiplier.zero,
+      .zero = layout.header.has_zeros ? 1 : multiplier.zero,
       .interleave = !is_plain(layout.code),
       .columns = layout.columns,
       .source_columns = weight.source_columns.empty() ? nullptr : weight.source_columns.data()};
@@ -90,7 +102,8 @@ Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activ
     input.block = std::min(input.block, span);
     input.group_size = span == kEndlessRun ? kEndlessRun : weight.input_format.group_size;
   }
-  input.span = std::min({input.block, layout.run_length, multiplier.longest_span});
+  input.span = std::min(input.block, multiplier.longest_span);
+  if (!multiplier.expand_scales) input.span = std::min(input.span, layout.run_length);
   return {activations, operand, &kernels, &multiplier, input};
 }
 

@@ -20,6 +20,6 @@ Activations choose_activations(const PackedWeight& weight, Activations requested
 
 /// `activations` comes from `choose_activations`. The result points into `kernels` and `weight`.
 Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activations activations,
-                     DType dtype);
+                     int64_t tokens, DType dtype);
 
 }  // namespace sprat::cpu

@@ -32,17 +32,14 @@ ColumnPlan choose_plan(const Segment& segment) {
 }
 
 Layout choose_layout(const Segment& segment, const ColumnPlan& plan, bool has_bias) {
-  Layout layout{.code = segment.code(),
-                .scale_type = segment.scale_type(),
-                .has_zeros = segment.has_zeros(),
-                .has_bias = has_bias,
-                .run_length = kEndlessRun,
-                .rows = segment.rows()};
-  if (segment.has_run_scales()) {
-    layout.run_length = plan.run_length;
-    layout.scale_bytes = kPanelRows * size_of(layout.scale_type);
-  }
-  layout.header_bytes = layout.scale_bytes + (layout.has_zeros ? kPanelRows : 0);
+  Layout layout;
+  layout.code = segment.code();
+  layout.has_bias = has_bias;
+  layout.header = {segment.has_run_scales() ? kPanelRows * size_of(segment.scale_type()) : 0,
+                   segment.scale_type(), segment.has_zeros()};
+  layout.header_bytes = layout.header.scale_bytes + (segment.has_zeros() ? kPanelRows : 0);
+  layout.run_length = segment.has_run_scales() ? plan.run_length : kEndlessRun;
+  layout.rows = segment.rows();
   layout.column_bytes = kPanelRows * bits_of(layout.code) / 8;
   layout.columns = plan.is_natural() ? round_up(plan.columns, kShortestRun) : plan.packed_columns;
   layout.runs_bytes = ceil_div(layout.columns, layout.run_length) * layout.header_bytes +
@@ -63,14 +60,14 @@ void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t by
 
 std::byte* write_header(const Layout& layout, const Band& band, int64_t run, std::byte* out) {
   const int64_t runs = std::ssize(band.scales) / kPanelRows;
-  if (layout.scale_bytes != 0) {
+  if (layout.header.scale_bytes != 0) {
     std::array<float, kPanelRows> scales{};
     for (int row = 0; row < kPanelRows; ++row) scales[row] = band.scales[row * runs + run];
-    from_floats(scales.data(), kPanelRows, layout.scale_type, out);
+    from_floats(scales.data(), kPanelRows, layout.header.scale_type, out);
   }
-  if (layout.has_zeros) {
+  if (layout.header.has_zeros) {
     for (int row = 0; row < kPanelRows; ++row) {
-      out[layout.scale_bytes + row] = std::byte{band.zeros[row * runs + run]};
+      out[layout.header.scale_bytes + row] = std::byte{band.zeros[row * runs + run]};
     }
   }
   return out + layout.header_bytes;

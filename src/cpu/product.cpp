@@ -9,9 +9,7 @@ namespace {
 /// Floats before a scratch row. Padding columns read the last of them.
 constexpr int64_t kRowMargin = kCacheLine / sizeof(float);
 /// How far ahead of its reads a kernel prefetches: enough to cover the latency of memory.
-constexpr int kPrefetchDistance = 4096;
-/// From this many tiles on, decoding a chunk once through memory beats decoding it in each tile.
-constexpr int kTilesToExpand = 4;
+constexpr int kPrefetchDistance = 8192;
 constexpr int kLargestExpandedChunk = kPanelRows * terms_offset(Operand::F32);
 
 int64_t chunk_count(const Method& method) {
@@ -34,6 +32,28 @@ struct Tiling {
   int larger;  ///< The first this many tiles have one token more.
 };
 
+/// A tile that reads it will prefetch `share` bytes.
+Chunk first_chunk(const Layout& layout, const Method& method, const std::byte* panel, int share) {
+  const int width = chunk_columns(method.operand);
+  return {.format = layout.header,
+          .header = panel,
+          .words = panel + layout.header_bytes,
+          .span = method.input.span,
+          .run_length = layout.run_length,
+          .header_stride =
+              std::min(layout.run_length, width) * layout.column_bytes + layout.header_bytes,
+          .words_gap = layout.header_bytes,
+          .prefetch_step = ceil_div(share, width * layout.column_bytes / kSliceBytes)};
+}
+
+Chunk expanded_chunk(Chunk chunk, const Method& method, const std::byte* operands, int share) {
+  if (method.multiplier->expand_scales) chunk.format = {};
+  chunk.words = operands;
+  chunk.words_gap = 0;
+  chunk.prefetch_step = ceil_div(share, terms_offset(method.operand) / kWordBytes);
+  return chunk;
+}
+
 /// Each tile prefetches the next `share` bytes from `ahead`.
 void multiply_tiles(const TileKernels& kernels, const Tiling& tiling, const Chunk& chunk,
                     const std::byte* records, int64_t stride, float* sums, uintptr_t ahead,
@@ -47,9 +67,8 @@ void multiply_tiles(const TileKernels& kernels, const Tiling& tiling, const Chun
 }
 
 /// Adds the second records of those tokens that have one.
-void multiply_residuals(const TileKernels& kernels, Chunk chunk, const uint8_t* flags, int tokens,
-                        const std::byte* records, int64_t stride, float* sums) {
-  chunk.prefetch_step = 0;
+void multiply_residuals(const TileKernels& kernels, const Chunk& chunk, const uint8_t* flags,
+                        int tokens, const std::byte* records, int64_t stride, float* sums) {
   const uint8_t* end = flags + tokens;
   for (const uint8_t* next = flags; (next = std::find(next, end, 1)) != end;) {
     const int64_t first = next - flags;
@@ -108,39 +127,28 @@ void multiply_panel(const PackedWeight& weight, const Method& method, int64_t pa
 
   const Layout& layout = weight.layout;
   const Multiplier& multiplier = *method.multiplier;
-  const bool expands = multiplier.expand != nullptr &&
-                       out.tokens > (kTilesToExpand - 1) * multiplier.stored.most_tokens;
+  const bool expands = multiplier.expand != nullptr && out.tokens >= multiplier.expand_from;
   const TileKernels& kernels = expands ? multiplier.expanded : multiplier.stored;
   const Tiling tiling(kernels, out.tokens);
   const int width = chunk_columns(method.operand);
   const int stride = record_bytes(method.operand);
-  const int headers_bytes = width / layout.run_length * layout.header_bytes;
-  const int chunk_bytes = width * layout.column_bytes + headers_bytes;
-
+  const int chunk_bytes =
+      width * layout.column_bytes + width / layout.run_length * layout.header_bytes;
   // The first tile reads a whole chunk, so several tiles share out the fetching of the next one.
   const int distance = tiling.tiles == 1 ? kPrefetchDistance : chunk_bytes + kPrefetchDistance / 2;
   const int share = chunk_bytes / tiling.tiles;
-  const int slices = expands ? terms_offset(method.operand) / kWordBytes
-                             : width * layout.column_bytes / kSliceBytes;
 
   const std::byte* start = weight.panel(panel);
-  Chunk stored{.layout = &layout,
-               .header = start,
-               .words = start + layout.header_bytes,
-               .span = method.input.span,
-               .header_stride =
-                   std::min(layout.run_length, width) * layout.column_bytes + layout.header_bytes,
-               .words_gap = layout.header_bytes,
-               .prefetch_step = ceil_div(share, slices),
-               .has_input_scales = method.input.encoding == Encoding::Codes};
+  Chunk stored = first_chunk(layout, method, start, share);
+  Chunk expanded = expanded_chunk(stored, method, operands.data(), share);
+  const Chunk& chunk = expands ? expanded : stored;
   int64_t at = first_token;
   for (int64_t column = 0; column < layout.columns; column += width, at += records.tokens) {
     stored.columns = static_cast<int>(std::min<int64_t>(width, layout.columns - column));
-    Chunk chunk = stored;
     if (expands) {
       multiplier.expand(stored, operands.data());
-      chunk.words = operands.data();
-      chunk.words_gap = 0;
+      expanded.columns = stored.columns;
+      expanded.header = stored.header;
     }
     multiply_tiles(kernels, tiling, chunk, records.values + at * stride, stride, sums.data(),
                    reinterpret_cast<uintptr_t>(stored.words) + distance, share);

@@ -17,16 +17,23 @@ namespace sprat::cpu {
 
 struct Avx512 : Vectors<64> {
   static constexpr const char* kName = "avx512";
-  static constexpr int kSumRegisters = 24;
+  static constexpr int kRegisters = 32;
   static constexpr int kDecodingTokens = 5;
   static constexpr int kTileTokens = 6;
   static constexpr int kByteColumns = (1 << 24) - 1;
+
+  template <class Vector>
+  SPRAT_INLINE static Vector pin(Vector vector) {
+    asm("" : "+v"(vector));
+    return vector;
+  }
+
+  // With the intrinsics' own type, g++ 12 copies or spills each sum around these instructions.
 
   SPRAT_INLINE static Words dot_bytes(Words sums, Words weights, Words inputs) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
   }
-  SPRAT_INLINE static Words finish_bytes(Words sums) { return sums; }
 
   SPRAT_INLINE static Words dot_shorts(Words sums, Words weights, Words inputs) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
@@ -59,6 +66,11 @@ struct Avx512 : Vectors<64> {
   }
   SPRAT_INLINE static Floats load_f16(const void* source) {
     return _mm512_cvtph_ps(load_unaligned<__m256i>(source));
+  }
+  SPRAT_INLINE static Floats load_e4m3(const void* source) {
+    const __m256i shifted =
+        _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_unaligned<__m128i>(source)), 7);
+    return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted)) * 256;
   }
 
   SPRAT_INLINE static void store_u8(Words values, void* out) {

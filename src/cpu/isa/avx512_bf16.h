@@ -11,8 +11,21 @@ struct Avx512Bf16 : Avx512 {
 
   /// Adds the products of each lane's two bf16 pairs.
   SPRAT_INLINE static Floats dot_bf16(Floats sums, Words weights, Words inputs) {
-    return _mm512_dpbf16_ps(sums, reinterpret_cast<__m512bh>(weights),
-                            reinterpret_cast<__m512bh>(inputs));
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+  }
+
+  /// Rounds two vectors into the low and the high halves of each lane.
+  SPRAT_INLINE static Words pair_as_bf16(Floats low, Floats high) {
+    constexpr Halves kAlternate = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                                   8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    const auto rounded = reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(high, low));
+    return words(_mm512_permutexvar_epi16(reinterpret_cast<__m512i>(kAlternate), rounded));
+  }
+
+  /// The table's entry for the low four bits of each lane.
+  SPRAT_INLINE static Floats look_up_floats(const float* table, Words indices) {
+    return _mm512_permutexvar_ps(raw(indices), load_unaligned<__m512>(table));
   }
 
   /// Replaces each byte by the table's entry for its low seven bits.

@@ -10,13 +10,18 @@ namespace sprat::cpu {
 
 struct Scalar : Vectors<16> {
   static constexpr const char* kName = "scalar";
-  /// Vectors of sums that a kernel may keep in registers, and its most tokens while it also
-  /// decodes weights and while it does not.
-  static constexpr int kSumRegisters = 8;
+  static constexpr int kRegisters = 16;
+  /// The most tokens in a tile that decodes weights, and in one that does not.
   static constexpr int kDecodingTokens = 2;
   static constexpr int kTileTokens = 4;
   /// How many columns of weights up to 1 `dot_bytes` can sum; 0 if there is no `dot_bytes`.
   static constexpr int kByteColumns = 0;
+
+  /// Puts a value in a register and hides its origin from the optimizer, where that helps.
+  template <class Vector>
+  SPRAT_INLINE static Vector pin(Vector vector) {
+    return vector;
+  }
 
   /// Adds the products of each lane's two int16 pairs.
   SPRAT_INLINE static Words dot_shorts(Words sums, Words weights, Words inputs) {
@@ -34,17 +39,24 @@ struct Scalar : Vectors<16> {
 
   /// Replaces each byte, which is below 16, by that entry of the table.
   SPRAT_INLINE static Words look_up(const uint8_t* table, Words indices) {
-    uint8_t bytes[sizeof(Words)];
-    store(indices, bytes);
-    for (uint8_t& byte : bytes) byte = table[byte];
-    return load_unaligned<Words>(bytes);
+    const auto entries = [&](uint32_t word) {
+      return table[word & 15] | table[word >> 8 & 15] << 8 | table[word >> 16 & 15] << 16 |
+             uint32_t{table[word >> 24]} << 24;
+    };
+    return Words{entries(indices[0]), entries(indices[1]), entries(indices[2]),
+                 entries(indices[3])};
   }
 
   /// The low (0) or high (1) half of each lane, read as fp16.
   SPRAT_INLINE static Floats widen_f16(Words pairs, int half) {
-    float values[kLanes];
-    for (int i = 0; i < kLanes; ++i) values[i] = f16_to_float(pairs[i] >> (16 * half));
-    return load_unaligned<Floats>(values);
+    const Words codes = half == 0 ? pairs << 16 : pairs;
+    const auto magnitude = reinterpret_cast<Ints>(codes >> 3 & 0x0FFFE000);
+    const Ints normal = magnitude + ((127 - 15) << 23);
+    const auto subnormal =
+        reinterpret_cast<Ints>(__builtin_convertvector(magnitude, Floats) * 0x1p-37F);
+    const Ints bits =
+        (magnitude < 1 << 23 ? subnormal : normal) | ((magnitude >= 31 << 23) & 0x7F800000);
+    return reinterpret_cast<Floats>(reinterpret_cast<Words>(bits) | (codes & 0x80000000));
   }
 
   // Loads that widen adjacent elements to a lane each, and stores that narrow them.
@@ -52,6 +64,10 @@ struct Scalar : Vectors<16> {
   SPRAT_INLINE static Words load_u8(const void* source) { return widen<uint8_t>(source); }
   SPRAT_INLINE static Words load_u16(const void* source) { return widen<uint16_t>(source); }
   SPRAT_INLINE static Floats load_f16(const void* source) { return widen_f16(load_u16(source), 0); }
+  SPRAT_INLINE static Floats load_e4m3(const void* source) {
+    const Words codes = load_u8(source);
+    return widen_f16((codes + (codes & 0x80)) << 7, 0) * 256;
+  }
 
   SPRAT_INLINE static void store_u16(Words words, void* out) {
     store(__builtin_convertvector(words, VectorOf<uint16_t, 2 * kLanes>::Type), out);

@@ -25,6 +25,8 @@ struct Vectors {
   using Shorts = typename VectorOf<int16_t, kBytes>::Type;
 
   static constexpr int kLanes = kBytes / 4;
+  /// Whether `dot_bytes` keeps two sums in a lane, which `finish_bytes` then adds.
+  static constexpr bool kSplitsByteSums = false;
 
   /// Subtracting 0 keeps every value, -0 included, so it compiles to a bare broadcast.
   SPRAT_INLINE static Floats splat(float value) { return value - Floats{}; }

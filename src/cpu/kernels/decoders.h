@@ -7,6 +7,11 @@
 
 namespace sprat::cpu {
 
+/// From how many tokens it is faster to decode a chunk once through memory than in every tile.
+/// Shifts and masks mostly run beside the products; look-ups and conversions do not.
+inline constexpr int kExpandCheapFrom = 33;
+inline constexpr int kExpandCostlyFrom = 7;
+
 /// Words that are operands already.
 template <class Isa, Operand kOperand>
 struct Verbatim {
@@ -20,6 +25,7 @@ struct Verbatim {
 template <class Isa, class Bytes, Operand kOperand>
 struct IntegerDecoder : Bytes {
   using Words = typename Isa::Words;
+  static constexpr int kExpandFrom = kExpandCheapFrom;
 
   SPRAT_INLINE static Words part(Words words, int index) {
     if constexpr (kOperand == Operand::Int8) return Bytes::bytes(words, index);
@@ -71,6 +77,7 @@ struct E2m1Bytes {
 template <int kColumnsPerWord>
 struct FloatCodes {
   static constexpr int kColumns = kColumnsPerWord;
+  static constexpr int kExpandFrom = kExpandCostlyFrom;
   static constexpr int kZero = 0;
   static constexpr float kFactor = 1;
 };
@@ -79,6 +86,7 @@ struct FloatCodes {
 template <class Isa, Code kCode, Operand kOperand>
 struct PlainDecoder : FloatCodes<32 / bits_of(kCode)> {
   using Words = typename Isa::Words;
+  static constexpr int kExpandFrom = kExpandCheapFrom;
 
   SPRAT_INLINE static Words part(Words words, int index) {
     if constexpr (kCode == Code::F16) return reinterpret_cast<Words>(Isa::widen_f16(words, index));
@@ -134,34 +142,5 @@ struct E4m3ToBf16 : FloatCodes<4> {
     return ((low ^ high) & 0x00FF00FF) ^ high;
   }
 };
-
-/// The scales of `kCount` vectors of rows, from a run's header.
-template <class Isa, int kCount>
-SPRAT_INLINE void decode_scales(const Layout& layout, const std::byte* header, int first_row,
-                                typename Isa::Floats (&scales)[kCount]) {
-  using Floats = typename Isa::Floats;
-  const auto fill = [&](auto decode) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (int v = 0; v < kCount; ++v) {
-      scales[v] = reinterpret_cast<Floats>(decode(int64_t{first_row} + v * Isa::kLanes));
-    }
-  };
-  if (layout.scale_bytes == 0) return fill([](int64_t /*row*/) { return Isa::splat(1.0F); });
-  switch (layout.scale_type) {
-    case DType::F16: return fill([&](int64_t row) { return Isa::load_f16(header + 2 * row); });
-    case DType::BF16:
-      return fill([&](int64_t row) { return Isa::load_u16(header + 2 * row) << 16; });
-    case DType::E4M3:
-      return fill([&](int64_t row) {
-        const auto scaled = E4m3ToF32<Isa>::part(Isa::load_u8(header + row), 0);
-        return reinterpret_cast<Floats>(scaled) * E4m3ToF32<Isa>::kFactor;
-      });
-    case DType::E8M0:  // Code 0 is the subnormal 2^-127.
-      return fill([&](int64_t row) {
-        return Isa::max(Isa::load_u8(header + row) << 23, Isa::splat(0x400000U));
-      });
-    default: return fill([&](int64_t row) { return load_unaligned<Floats>(header + 4 * row); });
-  }
-}
 
 }  // namespace sprat::cpu

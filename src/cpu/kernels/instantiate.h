@@ -5,7 +5,9 @@
 // them in place of baseline code. For the same reason kernels call nothing from the standard
 // library's headers.
 
+#include "cpu/kernels/decoders.h"
 #include "cpu/kernels/encoder.h"
+#include "cpu/kernels/expand.h"
 #include "cpu/kernels/probes.h"
 #include "cpu/kernels/tile.h"
 
@@ -19,20 +21,37 @@ void add_tiles(TileKernels& tiles) {
   tiles.most_tokens = kTokens;
 }
 
-template <class Isa, Code kCode, Operand kOperand, class Decoder>
-void add_multiplier(KernelSet& set, int longest_span = chunk_columns(kOperand)) {
-  Multiplier& multiplier = set.multipliers[static_cast<int>(kCode)][static_cast<int>(kOperand)];
+/// The parts of a multiplier that depend only on its operand type.
+template <class Isa, Operand kOperand>
+Multiplier& start_multiplier(KernelSet& set, Code code) {
+  Multiplier& multiplier = set.multipliers[static_cast<int>(code)][static_cast<int>(kOperand)];
   multiplier.encode = Encoder<Isa, kOperand>::encode;
-  multiplier.longest_span = longest_span;
+  multiplier.longest_span = chunk_columns(kOperand);
+  add_tiles<Isa, kOperand, Verbatim<Isa, kOperand>, Isa::kTileTokens>(multiplier.expanded);
+  return multiplier;
+}
+
+template <class Isa, Code kCode, Operand kOperand, class Decoder>
+Multiplier& add_multiplier(KernelSet& set) {
+  Multiplier& multiplier = start_multiplier<Isa, kOperand>(set, kCode);
   multiplier.zero = Decoder::kZero;
   multiplier.factor = Decoder::kFactor;
-  add_tiles<Isa, kOperand, Verbatim<Isa, kOperand>, Isa::kTileTokens>(multiplier.expanded);
   if constexpr (Decoder::kColumns == Verbatim<Isa, kOperand>::kColumns) {
     multiplier.stored = multiplier.expanded;
   } else {
     add_tiles<Isa, kOperand, Decoder, Isa::kDecodingTokens>(multiplier.stored);
     multiplier.expand = expand<Isa, kOperand, Decoder>;
+    // Few registers make thin tiles, which decode more often.
+    multiplier.expand_from = Isa::kRegisters > 16 ? Decoder::kExpandFrom : kExpandCostlyFrom;
   }
+  return multiplier;
+}
+
+template <class Isa, Code kCode, class Values>
+void add_scaled_multiplier(KernelSet& set) {
+  Multiplier& multiplier = start_multiplier<Isa, Operand::BF16>(set, kCode);
+  multiplier.expand = expand_scaled<Isa, Values>;
+  multiplier.expand_scales = true;
 }
 
 template <class Isa, Code kCode, class Bytes>
@@ -40,9 +59,9 @@ void add_integer_multipliers(KernelSet& set) {
   add_multiplier<Isa, kCode, Operand::Int16, IntegerDecoder<Isa, Bytes, Operand::Int16>>(set);
   constexpr int kSafeColumns = Isa::kByteColumns / Bytes::kLargest;
   if constexpr (kSafeColumns >= kShortestRun) {
-    int span = chunk_columns(Operand::Int8);
-    while (span > kSafeColumns) span /= 2;
-    add_multiplier<Isa, kCode, Operand::Int8, IntegerDecoder<Isa, Bytes, Operand::Int8>>(set, span);
+    using Decoder = IntegerDecoder<Isa, Bytes, Operand::Int8>;
+    Multiplier& multiplier = add_multiplier<Isa, kCode, Operand::Int8, Decoder>(set);
+    while (multiplier.longest_span > kSafeColumns) multiplier.longest_span /= 2;
   }
 }
 
@@ -75,6 +94,8 @@ template <class Isa>
 void add_bf16_kernels(KernelSet& set) {
   add_multiplier<Isa, Code::E4M3, Operand::BF16, E4m3ToBf16<Isa>>(set);
   add_plain_multiplier<Isa, Code::BF16, Operand::BF16>(set);
+  add_scaled_multiplier<Isa, Code::Int4, Int4Values>(set);
+  add_scaled_multiplier<Isa, Code::E2M1, E2m1Values>(set);
   set.spin_floats = spin<Isa, Operand::BF16>;
 }
 

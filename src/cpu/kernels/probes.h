@@ -34,7 +34,7 @@ template <class Isa, Operand kOperand>
 int64_t spin(int64_t rounds) {
   using Arithmetic = Products<Isa, kOperand>;
   using Words = typename Isa::Words;
-  constexpr int kChains = Isa::kSumRegisters + 2;
+  constexpr int kChains = Isa::kRegisters - 2;
   const Words inputs = opaque(Words{});
   typename Arithmetic::Sums sums[kChains];
 #pragma GCC unroll 32

@@ -11,6 +11,9 @@ struct Products {
   using Floats = typename Isa::Floats;
 
   static constexpr bool kIsInteger = kOperand == Operand::Int8 || kOperand == Operand::Int16;
+  /// Whether each lane is one integer all along, and so can start from an offset.
+  static constexpr bool kSumsAreIntegers =
+      kOperand == Operand::Int16 || (kOperand == Operand::Int8 && !Isa::kSplitsByteSums);
   static constexpr int kPerLane = kWordBytes / operand_bytes(kOperand);
 
   SPRAT_INLINE static auto zero() {
@@ -35,14 +38,8 @@ struct Products {
     }
   }
 
-  /// One sum in each lane.
-  SPRAT_INLINE static Sums finish(Sums sums) {
-    if constexpr (kOperand == Operand::Int8) {
-      return Isa::finish_bytes(sums);
-    } else {
-      return sums;
-    }
-  }
+  SPRAT_INLINE static Floats to_floats(Words sums) { return Isa::to_floats(sums); }
+  SPRAT_INLINE static Floats to_floats(Floats sums) { return sums; }
 };
 
 }  // namespace sprat::cpu

@@ -3,8 +3,8 @@
 // The one multiplication kernel: a few tokens times a chunk of a panel, for any instruction set,
 // decoder and operand type.
 
-#include "cpu/kernels/decoders.h"
 #include "cpu/kernels/products.h"
+#include "cpu/kernels/scales.h"
 
 namespace sprat::cpu {
 
@@ -13,28 +13,29 @@ class Tile {
  public:
   /// A `TileKernel`.
   static void multiply(const Chunk& chunk, const std::byte* records, float* sums, uintptr_t ahead) {
-    const Layout& layout = *chunk.layout;
     const int step = ceil_div(chunk.prefetch_step, kPanelRows / kRows);
     for (int row = 0; row < kPanelRows; row += kRows) {
       const std::byte* header = chunk.header;
-      const std::byte* words = chunk.words + int64_t{row} * kWordBytes;
+      const std::byte* words = chunk.words + row * kWordBytes;
       const std::byte* inputs = records;
       const std::byte* terms = records + terms_offset(kOperand);
       for (int column = 0; column < chunk.columns; terms += sizeof(SpanTerms)) {
-        const int end = column + chunk.span < chunk.columns ? column + chunk.span : chunk.columns;
-        const std::byte* inputs_end = records + int64_t{end} * operand_bytes(kOperand);
-        Sums partial[kTokens][kVectors];
-        each([&](int token, int v) { partial[token][v] = Arithmetic::zero(); });
+        column = column + chunk.span < chunk.columns ? column + chunk.span : chunk.columns;
+        const std::byte* inputs_end = records + column * operand_bytes(kOperand);
+        Partial partial[kChains] = {};
+        if constexpr (Arithmetic::kSumsAreIntegers) {
+          add_offsets(chunk.format, header, row, terms, partial[0]);
+        }
         do {
           prefetch(ahead);
           add_products(words, inputs, partial);
           ahead += step;
           words += kSliceBytes;
-          inputs += int64_t{kParts} * kWordBytes;
+          inputs += kParts * kWordBytes;
         } while (inputs != inputs_end);
-        add_scaled(chunk, header, row, terms, partial, sums + row);
-        column = end;
-        if ((column & (layout.run_length - 1)) == 0) {
+        settle(partial);
+        add_scaled(chunk, header, row, terms, partial[0], sums + row);
+        if ((column & (chunk.run_length - 1)) == 0) {
           header += chunk.header_stride;
           words += chunk.words_gap;
         }
@@ -44,19 +45,21 @@ class Tile {
 
  private:
   using Arithmetic = Products<Isa, kOperand>;
-  using Sums = typename Arithmetic::Sums;
   using Words = typename Isa::Words;
   using Floats = typename Isa::Floats;
 
   static constexpr int kParts = Decoder::kColumns / Arithmetic::kPerLane;
   static constexpr int64_t kRecordBytes = record_bytes(kOperand);
   /// As much of the panel's width as the registers hold, leaving room to decode.
-  static constexpr int kVectors = [] {
-    int vectors = kPanelRows / Isa::kLanes;
-    while (vectors > 4 || vectors * kTokens > Isa::kSumRegisters) vectors /= 2;
-    return vectors;
-  }();
+  static constexpr int kVectors = 4 * (kTokens + 2) <= Isa::kRegisters ? 4 : 2;
   static constexpr int kRows = kVectors * Isa::kLanes;
+  static_assert(kPanelRows % kRows == 0);
+  /// One token has too few sums to hide a product's latency. Only integer sums may be split, since
+  /// a token's result must not depend on its tile.
+  static constexpr int kChains =
+      kTokens == 1 && kParts > 1 && Arithmetic::kSumsAreIntegers&& Isa::kRegisters > 16 ? 2 : 1;
+
+  using Partial = typename Arithmetic::Sums[kTokens][kVectors];
 
   template <class Body>
   SPRAT_INLINE static void each(Body body) {
@@ -77,7 +80,7 @@ class Tile {
   }
 
   SPRAT_INLINE static void add_products(const std::byte* words, const std::byte* inputs,
-                                        Sums (&partial)[kTokens][kVectors]) {
+                                        Partial (&partial)[kChains]) {
 #pragma GCC unroll 8
     for (int part = 0; part < kParts; ++part) {
       Words weights[kVectors];
@@ -86,73 +89,57 @@ class Tile {
         weights[v] = Decoder::part(load_unaligned<Words>(words + v * sizeof(Words)), part);
       }
       each([&](int token, int v) {
-        const std::byte* input = inputs + token * kRecordBytes + int64_t{part} * kWordBytes;
-        partial[token][v] = Arithmetic::add(partial[token][v], weights[v],
-                                            Isa::splat(load_unaligned<uint32_t>(input)));
+        const std::byte* input = inputs + token * kRecordBytes + part * kWordBytes;
+        auto& sum = partial[part % kChains][token][v];
+        sum = Arithmetic::add(sum, weights[v], Isa::splat(load_unaligned<uint32_t>(input)));
       });
     }
   }
 
-  /// Applies a span's zero points, exactly, and then its scales.
+  /// Joins the chains. Without the barriers g++ copies every partial sum on each turn of the loop
+  /// before, and keeps a second copy of the caller's sums on the stack.
+  SPRAT_INLINE static void settle(Partial (&partial)[kChains]) {
+    each([&](int token, int v) {
+      partial[0][token][v] = Isa::pin(partial[0][token][v]);
+      if constexpr (kChains == 2) partial[0][token][v] += Isa::pin(partial[1][token][v]);
+    });
+    asm volatile("" ::: "memory");
+  }
+
+  SPRAT_INLINE static const SpanTerms& terms_of(const std::byte* terms, int token) {
+    return *reinterpret_cast<const SpanTerms*>(terms + token * kRecordBytes);
+  }
+
+  /// Accounts for the zero points, exactly: sum((w - zero) x) = sum(w x) - zero sum(x).
+  SPRAT_INLINE static void add_offsets(const HeaderFormat& format, const std::byte* header, int row,
+                                       const std::byte* terms, Partial& partial) {
+    if (!format.has_zeros) {
+      return each([&](int token, int v) { partial[token][v] += terms_of(terms, token).offset; });
+    }
+    const std::byte* zeros = header + format.scale_bytes + row;
+    each([&](int token, int v) {
+      partial[token][v] += Isa::load_u8(zeros + v * Isa::kLanes) * terms_of(terms, token).offset;
+    });
+  }
+
+  /// Takes each sum through all of its steps in turn, so that they overlap on different units.
   SPRAT_INLINE static void add_scaled(const Chunk& chunk, const std::byte* header, int row,
-                                      const std::byte* terms, Sums (&partial)[kTokens][kVectors],
-                                      float* sums) {
-    const Layout& layout = *chunk.layout;
-    const auto terms_of = [&](int token) -> const SpanTerms& {
-      return *reinterpret_cast<const SpanTerms*>(terms + token * kRecordBytes);
-    };
-    Floats values[kTokens][kVectors];
-    if constexpr (Arithmetic::kIsInteger) {
-      each([&](int token, int v) { partial[token][v] = Arithmetic::finish(partial[token][v]); });
-      if (layout.has_zeros) {
-        Words zeros[kVectors];
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
-          zeros[v] = Isa::load_u8(header + layout.scale_bytes + row + v * Isa::kLanes);
-        }
-        each([&](int token, int v) { partial[token][v] += zeros[v] * terms_of(token).offset; });
-      } else {
-        each([&](int token, int v) { partial[token][v] += terms_of(token).offset; });
-      }
-      each([&](int token, int v) {
-        values[token][v] = Isa::to_floats(partial[token][v]) * terms_of(token).scale;
-      });
-    } else {
-      each([&](int token, int v) { values[token][v] = partial[token][v]; });
-      if (chunk.has_input_scales) {
-        each([&](int token, int v) { values[token][v] *= terms_of(token).scale; });
-      }
+                                      const std::byte* terms, Partial& partial, float* sums) {
+    if constexpr (Arithmetic::kIsInteger && !Arithmetic::kSumsAreIntegers) {
+      each([&](int token, int v) { partial[token][v] = Isa::finish_bytes(partial[token][v]); });
+      add_offsets(chunk.format, header, row, terms, partial);
     }
     Floats scales[kVectors];
-    decode_scales<Isa>(layout, header, row, scales);
+    decode_scales<Isa>(chunk.format, header, row, scales);
+    float input_scale = 1;
     each([&](int token, int v) {
+      if (v == 0) input_scale = terms_of(terms, token).scale;
+      Floats product = Arithmetic::to_floats(partial[token][v]);
+      if constexpr (kOperand != Operand::F32) product *= input_scale;
       float* sum = sums + token * kPanelRows + v * Isa::kLanes;
-      Isa::store(Isa::multiply_add(values[token][v], scales[v], load_unaligned<Floats>(sum)), sum);
+      Isa::store(Isa::multiply_add(product, scales[v], load_unaligned<Floats>(sum)), sum);
     });
   }
 };
-
-/// `Multiplier::expand`: writes what `Verbatim` reads, with no gaps between runs.
-template <class Isa, Operand kOperand, class Decoder>
-void expand(const Chunk& chunk, std::byte* operands) {
-  using Words = typename Isa::Words;
-  constexpr int kParts = Decoder::kColumns / Products<Isa, kOperand>::kPerLane;
-  const std::byte* words = chunk.words;
-  const int columns = chunk.columns;
-  const int run_mask = chunk.layout->run_length - 1;
-  const int gap = chunk.words_gap;
-  for (int column = Decoder::kColumns; column <= columns; column += Decoder::kColumns) {
-#pragma GCC unroll 4
-    for (int offset = 0; offset < kSliceBytes; offset += sizeof(Words)) {
-      const auto packed = load_unaligned<Words>(words + offset);
-#pragma GCC unroll 8
-      for (int part = 0; part < kParts; ++part) {
-        Isa::store(Decoder::part(packed, part), operands + int64_t{part} * kSliceBytes + offset);
-      }
-    }
-    operands += int64_t{kParts} * kSliceBytes;
-    words += kSliceBytes + ((column & run_mask) == 0 ? gap : 0);
-  }
-}
 
 }  // namespace sprat::cpu

@@ -24,7 +24,7 @@ TEST_P(Accuracy, AnySchemeShapeSliceAndModeMatchesTheReference) {
     Weight weight =
         random_weight(dice, scheme, rows, columns, {.input_scales = dice.roll(0, 3) == 0});
     if (dice.flip()) weight = weight.slice(dice.range(rows), dice.range(columns));
-    const int64_t tokens = dice.pick<int64_t>({1, dice.roll(2, 7), dice.roll(8, 40)});
+    const int64_t tokens = dice.pick<int64_t>({1, dice.roll(2, 7), dice.roll(8, 70)});
     const DType dtype = any_activation_type(dice);
     const Matrix x =
         random_input(dice, dtype, tokens, weight.columns(), {.gap = dice.pick({0, 5})});
@@ -49,13 +49,100 @@ TEST_P(Accuracy, WideInputsSurviveOutliers) {
       const std::vector<int64_t> outliers = spread_columns(dice, 512, spacing);
       const Weight plain = random_weight(dice, scheme, 256, 512);
       const Weight zeroed = random_weight(dice, scheme, 256, 512, {.zeroed_columns = outliers});
-      for (const int64_t tokens : {1, 20}) {
+      for (const int64_t tokens : {1, 50}) {
         SCOPED_TRACE(text("{}, every {}, {} tokens", to_string(scheme), spacing, tokens));
         const Matrix x = random_input(dice, any_activation_type(dice), tokens, 512,
                                       {.outlier_columns = outliers});
         EXPECT_LT(error_of(plain, x, {.activations = Activations::Wide}), kProductTolerance);
         EXPECT_LT(error_of(zeroed, x, {.activations = Activations::Wide}), kProductTolerance);
       }
+    }
+  }
+}
+
+TEST_P(Accuracy, EveryTokenCountMatchesTheReference) {
+  Dice dice(2);
+  for (const Scheme& scheme : schemes::kAll) {
+    const Weight weight = random_weight(dice, scheme, 130, 288);
+    for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 13, 32, 33, 100, 193, 400}) {
+      SCOPED_TRACE(text("{}, {} tokens", to_string(scheme), tokens));
+      const Matrix x = random_input(dice, DType::BF16, tokens, weight.columns());
+      EXPECT_LT(error_of(weight, x), kProductTolerance);
+      EXPECT_LT(error_of(weight, x, {.activations = Activations::Int8}), kInt8Tolerance);
+    }
+  }
+}
+
+TEST_P(Accuracy, LongPromptsGoInPassesWithinABoundedWorkspace) {
+  Dice dice(3);
+  const Weight weight = random_weight(dice, schemes::kAwq, 8, 16384);
+  EXPECT_LT(error_of(weight, random_input(dice, DType::BF16, 391, 16384)), kProductTolerance);
+  const Linear layer(weight);
+  EXPECT_EQ(layer.workspace_bytes(1 << 20), layer.workspace_bytes(391));
+}
+
+TEST_P(Accuracy, UnquantizedLayersKeepTheAccuracyOfFp32) {
+  Dice dice(4);
+  for (const Scheme& scheme : {schemes::kFp32, schemes::kFp16, schemes::kBf16}) {
+    const Weight weight = random_weight(dice, scheme, 100, 1000);
+    for (const int64_t tokens : {1, 40}) {
+      const Matrix x = random_input(dice, DType::F32, tokens, 1000);
+      EXPECT_LT(error_of(weight, x), 1e-6) << to_string(scheme);
+      EXPECT_LT(error_of(weight, x, {.activations = Activations::Int8}), 1e-6) << to_string(scheme);
+    }
+  }
+}
+
+/// Multiplying by one input at a time reads the packed weights back.
+TEST_P(Accuracy, PackingIsLossless) {
+  for (int seed = 0; seed < 150; ++seed) {
+    Dice dice(seed);
+    const Weight weight =
+        random_weight(dice, any_scheme(dice), dice.roll(1, 70), dice.roll(1, 300));
+    const int64_t columns = weight.columns();
+    const std::vector<float> dense = weight.dequantize();
+    const Linear layer(weight, {.activations = Activations::Wide});
+    const std::vector<float> y = run(layer, identity(DType::F32, columns)).values();
+    for (int64_t at = 0; at < std::ssize(dense); ++at) {
+      ASSERT_FLOAT_EQ(y[at % columns * weight.rows() + at / columns], dense[at]) << "seed " << seed;
+    }
+  }
+}
+
+/// The largest codes times the largest inputs, all of one sign: what would overflow a narrow sum.
+TEST_P(Accuracy, ExtremeCodesNeitherSaturateNorWrap) {
+  constexpr int64_t kColumns = 1024;
+  const InputFormat lowest_code{
+      .type = InputFormat::Type::Int8, .scaling = InputFormat::Scaling::Static, .scale = 0x1p-7F};
+  Dice dice(5);
+  for (const auto& [code, largest] :
+       {std::pair{Code::Int4, 15}, {Code::Int8, 255}, {Code::E2M1, 7}}) {
+    StoredWeight stored =
+        random_stored_weight(dice, {.code = code, .input = lowest_code}, 16, kColumns);
+    stored.codes = byte_codes(std::vector<uint8_t>(16 * kColumns, largest), kColumns);
+    if (is_integer(code)) stored.zeros = byte_codes(std::vector<uint8_t>(16, 0), 1);
+    const Weight weight(stored);
+    for (const float input : {-1.9999F, 1.9999F, 1.99999F}) {
+      const Matrix x(DType::F32, kColumns, std::vector(8 * kColumns, input));
+      for (const Activations mode : {Activations::Wide, Activations::Declared, Activations::Int8}) {
+        EXPECT_LT(error_of(weight, x, {.activations = mode}), 1e-4)
+            << text("{}, {}, {}", to_string(code), input, to_string(mode));
+      }
+    }
+  }
+}
+
+TEST_P(Accuracy, InputsOfAnySizeKeepTheirAccuracy) {
+  Dice dice(6);
+  for (const Scheme& scheme : schemes::kAll) {
+    const Weight weight = random_weight(dice, scheme, 256, 256);
+    for (const float size : {0.0F, 1e-30F, 1e-10F, 1e10F, 1e30F}) {
+      std::vector<float> values = random_floats(dice, 256);
+      for (float& value : values) value *= size;
+      const Matrix x(DType::F32, 256, values);
+      SCOPED_TRACE(text("{}, {}", to_string(scheme), size));
+      EXPECT_LT(error_of(weight, x), kProductTolerance);
+      EXPECT_LT(error_of(weight, x, {.activations = Activations::Int8}), kInt8Tolerance);
     }
   }
 }

@@ -85,6 +85,12 @@ inline Matrix random_input(Dice& dice, DType dtype, int64_t tokens, int64_t colu
   return {dtype, columns, values, options.gap};
 }
 
+inline Matrix identity(DType dtype, int64_t size) {
+  std::vector<float> values(size * size);
+  for (int64_t i = 0; i < size; ++i) values[i * size + i] = 1;
+  return {dtype, size, values};
+}
+
 /// One column at random from each `spacing` of them.
 inline std::vector<int64_t> spread_columns(Dice& dice, int64_t columns, int64_t spacing) {
   std::vector<int64_t> chosen;

@@ -1,0 +1,144 @@
+// The execution contract: repeatable bits, independent tokens, and no memory but the caller's.
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+#include <thread>
+
+#include "core/text.h"
+#include "support/cpu_layers.h"
+#include "support/schemes.h"
+#include "support/weights.h"
+
+namespace {
+std::atomic<int64_t> allocations = 0;
+}  // namespace
+
+[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  ++allocations;
+  return std::malloc(bytes + 1);
+}
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept {
+  std::free(memory);
+}
+
+namespace sprat::test {
+namespace {
+
+using Contract = OnEachPath;
+SPRAT_ON_EACH_PATH(Contract);
+
+constexpr Activations kModes[] = {Activations::Auto, Activations::Wide, Activations::Declared,
+                                  Activations::Int8};
+
+/// Claims any number of threads, and runs the tasks from last to first.
+class PretendThreads final : public Executor {
+ public:
+  explicit PretendThreads(int threads) : threads_(threads) {}
+
+  int concurrency() const override { return threads_; }
+  void run(int64_t count, Task task) override {
+    while (count > 0) task(--count);
+  }
+
+ private:
+  int threads_;
+};
+
+TEST_P(Contract, BitsDoNotDependOnTheThreadCount) {
+  Dice dice(1);
+  for (const Scheme& scheme : schemes::kAll) {
+    const Weight weight = random_weight(dice, scheme, 150, 520);
+    for (const Activations mode : kModes) {
+      const std::vector<int64_t> outliers = spread_columns(dice, 520, 250);
+      const Matrix x = random_input(dice, any_activation_type(dice), dice.pick({1, 7, 13, 61}), 520,
+                                    {.outlier_columns = outliers, .outlier_factor = 200});
+      const Matrix expected = run(Linear(weight, {.activations = mode}), x);
+      for (const int threads : {1, 3, 64}) {
+        PretendThreads executor(threads);
+        const Linear layer(weight, {.activations = mode}, {.executor = &executor});
+        EXPECT_EQ(run(layer, x, executor).bytes, expected.bytes)
+            << text("{}, {}, {} threads", to_string(scheme), to_string(mode), threads);
+      }
+    }
+  }
+}
+
+TEST_P(Contract, ANonFiniteInputSpoilsAllOfItsTokenAndNoOther) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  for (int seed = 0; seed < 400; ++seed) {
+    Dice dice(seed);
+    const int64_t rows = dice.roll(1, 70);
+    const Weight weight = random_weight(dice, any_scheme(dice), rows, dice.roll(1, 300));
+    const Linear layer(weight, {.activations = kModes[seed % 4]});
+    const int64_t tokens = dice.pick({1, 3, 9, 50});
+    Matrix x = random_input(dice, any_activation_type(dice), tokens, weight.columns());
+    const std::vector<float> clean = run(layer, x).values();
+    const int64_t token = dice.roll(0, tokens - 1);
+    x.set(token, dice.roll(0, x.columns - 1), dice.pick({kInfinity, -kInfinity, NAN, -NAN}));
+    const std::vector<float> spoiled = run(layer, x).values();
+    for (int64_t at = 0; at < std::ssize(clean); ++at) {
+      ASSERT_TRUE(at / rows == token ? !std::isfinite(spoiled[at]) : spoiled[at] == clean[at])
+          << "seed " << seed;
+    }
+  }
+}
+
+TEST_P(Contract, AForwardNeverAllocates) {
+  Dice dice(2);
+  for (const Scheme& scheme : schemes::kAll) {
+    const Weight weight = random_weight(dice, scheme, 256, 512, {.input_scales = true});
+    for (const Activations mode : kModes) {
+      const int64_t at_start = allocations;
+      const Linear layer(weight, {.activations = mode});
+      const Matrix x = random_input(dice, DType::BF16, dice.pick({1, 50}), 512);
+      Matrix y(DType::BF16, x.rows, 256);
+      const size_t bytes = layer.workspace_bytes(x.rows);
+      const std::shared_ptr<void> workspace = allocate(bytes, Device::cpu());
+      const int64_t before = allocations;
+      ASSERT_GT(before, at_start) << "allocations are not being counted";
+      layer.forward(x.view(), y.output(), {{static_cast<std::byte*>(workspace.get()), bytes}});
+      EXPECT_EQ(allocations, before) << to_string(scheme);
+    }
+  }
+}
+
+TEST_P(Contract, TheWorkspaceForSomeTokensServesFewer) {
+  Dice dice(3);
+  for (int round = 0; round < 200; ++round) {
+    const Linear layer(random_weight(dice, any_scheme(dice), 1, dice.roll(1, 600)),
+                       {.activations = kModes[round % 4]});
+    size_t needed = 0;
+    for (int64_t tokens = 1; tokens < 70; ++tokens) {
+      for (const DType dtype : {DType::F32, DType::F16, DType::BF16}) {
+        needed =
+            std::max(needed, layer.workspace_bytes({nullptr, dtype, tokens, layer.in_features()}));
+      }
+      ASSERT_GE(layer.workspace_bytes(tokens), needed) << "round " << round;
+    }
+  }
+}
+
+TEST_P(Contract, SeveralThreadsMayRunOneLayer) {
+  Dice dice(4);
+  const Linear layer(random_weight(dice, schemes::kActOrder, 256, 512));
+  const Matrix inputs[] = {random_input(dice, DType::F16, 40, 512),
+                           random_input(dice, DType::F32, 3, 512)};
+  std::vector<std::jthread> threads;
+  for (const Matrix& x : inputs) {
+    threads.emplace_back([&layer, &x, expected = run(layer, x)] {
+      PretendThreads alone(1);
+      for (int call = 0; call < 20; ++call) EXPECT_EQ(run(layer, x, alone).bytes, expected.bytes);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace sprat::test

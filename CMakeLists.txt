@@ -24,6 +24,15 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+if(SPRAT_CUDA)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.5 REQUIRED)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # Debian 12 has CMake 3.25.1, which lacks it.
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+endif()
 include(cmake/dependencies.cmake)
 
 # Settings for sprat's own sources, tests included.
@@ -63,4 +72,7 @@ endif()
 if(SPRAT_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  if(SPRAT_CUDA)
+    add_subdirectory(bench/cuda)
+  endif()
 endif()

@@ -34,8 +34,8 @@ struct Linear::State {
 
 namespace {
 
-/// Keeps padded token numbers within 32 bits.
-constexpr int64_t kMostTokens = int64_t{1} << 30;
+/// Keeps every GPU grid within its limits.
+constexpr int64_t kMostTokens = int64_t{1} << 25;
 
 bool is_aligned(const void* pointer, size_t alignment) {
   return reinterpret_cast<uintptr_t>(pointer) % alignment == 0;

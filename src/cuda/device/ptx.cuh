@@ -1,0 +1,121 @@
+#pragma once
+
+// Instructions that every supported GPU has, and that cuda::ptx lacks.
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/layout.h"
+
+#define SPRAT_DEVICE __device__ __forceinline__
+
+namespace sprat::cuda {
+
+/// A lane's share of 16 rows by one step.
+struct Fragment {
+  uint32_t registers[4];
+};
+
+/// The type in which tensor cores sum an operand.
+template <Operand kOperand>
+using Sum = std::conditional_t<kOperand == Operand::Int8, int32_t, float>;
+
+/// Lets the next kernel in the stream start, up to its own `wait_for_previous_kernel`.
+SPRAT_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Before this, a block may read packed weights and nothing else, and may write no global memory.
+SPRAT_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+SPRAT_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// A predicated store; the compiler would branch around each one and what leads to it.
+template <class Bits>
+SPRAT_DEVICE void store_if(bool condition, std::byte* address, Bits value) {
+#define SPRAT_STORE(type, constraint)                                     \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type \
+               " [%1], %2; }" ::"r"(static_cast<int>(condition)),         \
+               "l"(address), constraint(value)                            \
+               : "memory")
+  if constexpr (sizeof(Bits) == 2) {
+    SPRAT_STORE("b16", "h");
+  } else {
+    SPRAT_STORE("b32", "r");
+  }
+#undef SPRAT_STORE
+}
+
+/// Starts copying 16 bytes to shared memory, past L1.
+SPRAT_DEVICE void copy_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Starts copying 16 bytes, or zeros, through L1, where other blocks may find them.
+SPRAT_DEVICE void copy_async_or_zero(uint32_t to, const void* from, bool is_inside) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(is_inside ? 16 : 0)
+               : "memory");
+}
+
+SPRAT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most `kPending` of this thread's commits are unfinished.
+template <int kPending>
+SPRAT_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Four 8 by 16-byte matrices; lane 8 * i + r gives the address of row r of matrix i.
+SPRAT_DEVICE void load_matrices(uint32_t address, uint32_t (&out)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address));
+}
+
+/// (value & kMask) ^ kFlip in one instruction; with two constants the compiler would emit two.
+template <uint32_t kMask, uint32_t kFlip>
+SPRAT_DEVICE uint32_t mask_and_flip(uint32_t value) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(value), "n"(kMask), "n"(kFlip));
+  return result;
+}
+
+/// Sign-extends bytes `kFirst` and `kFirst + 2` into the two halves of a word.
+template <int kFirst>
+SPRAT_DEVICE uint32_t extend_bytes(uint32_t word) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "n"(0xA280 + 0x1111 * kFirst));
+  return result;
+}
+
+/// sums += weights (16 rows by one step) times inputs (one step by 8 tokens).
+template <Operand kOperand>
+SPRAT_DEVICE void mma(Sum<kOperand> (&sums)[4], const Fragment& weights, const uint32_t* inputs) {
+#define SPRAT_MMA(shape_and_types, constraint)                                             \
+  asm("mma.sync.aligned." shape_and_types                                                  \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
+      : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3]) \
+      : "r"(weights.registers[0]), "r"(weights.registers[1]), "r"(weights.registers[2]),   \
+        "r"(weights.registers[3]), "r"(inputs[0]), "r"(inputs[1]))
+  if constexpr (kOperand == Operand::BF16) {
+    SPRAT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else if constexpr (kOperand == Operand::F16) {
+    SPRAT_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else {
+    static_assert(kOperand == Operand::Int8, "Ampere has no E4M3 MMA");
+    SPRAT_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  }
+#undef SPRAT_MMA
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,387 @@
+#pragma once
+
+// The wgmma kernel: many tokens on Hopper.
+//
+// One thread feeds a ring of stages, with tensor copies for the inputs and bulk copies for the
+// weights. Two warpgroups decode half a chunk into registers while the tensor cores multiply the
+// half before it. Blocks are persistent; when the output has too few of them to fill the GPU, a
+// cluster splits K instead and sums through distributed shared memory, in a fixed order.
+
+#include <cuda.h>
+
+#include "cuda/device/epilogue.cuh"
+#include "cuda/device/ring.cuh"
+#include "cuda/device/tile_reader.cuh"
+#include "cuda/device/wgmma.cuh"
+#include "cuda/kernel_table.h"
+
+namespace sprat::cuda {
+
+template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kTokens>
+class WgmmaBlock {
+  /// Tensor cores keep too few bits of an E4M3 sum to carry it further than one chunk.
+  static constexpr Scaling kScaling = kOperand == Operand::E4M3 ? Scaling::Sums : Scaling::Weights;
+  using Reader = TileReader<kFormatIndex, kOperand, kScaling>;
+  using Sums = Sum<kOperand>[kWarpTiles][kTokens / 2];
+  static constexpr int kGroups = kTokens / kGroupTokens;
+  static constexpr int kPanels = WgmmaSchedule::kConsumerGroups * kWarpTiles;
+  static constexpr int kBoxSteps = WgmmaSchedule::kBoxBytes / kStepBytes;
+  static constexpr int kBoxes = Reader::kSteps / kBoxSteps;
+  static constexpr int kBoxSize = WgmmaSchedule::kBoxBytes * kTokens;
+  static constexpr int kConsumerThreads = WgmmaSchedule::kConsumerWarps * kWarpLanes;
+
+ public:
+  SPRAT_DEVICE WgmmaBlock(const Product& product, const WgmmaSchedule& schedule, std::byte* shared)
+      : product_(product),
+        schedule_(schedule),
+        shared_(shared),
+        ring_(shared + schedule.barriers_offset, schedule.stages),
+        first_chunk_(split() * schedule.split_chunks),
+        end_chunk_(min(first_chunk_ + schedule.split_chunks, product.weights.chunks)) {
+    if (thread() < schedule.stages) ring_.initialize(thread(), WgmmaSchedule::kConsumerWarps);
+    __syncthreads();
+    if (thread() == 0 && schedule.splits > 1) expect_sums();
+  }
+
+  static SPRAT_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
+  static SPRAT_DEVICE bool is_consumer() { return thread() < kConsumerThreads; }
+
+  SPRAT_DEVICE void produce(const CUtensorMap& input_map) {
+    if (thread() != kConsumerThreads) return;
+    prefetch_tensor_map(&input_map);
+    // The first lap's weights are requested while the previous kernel is still running.
+    const int early_chunks = min(schedule_.stages, end_chunk_ - first_chunk_);
+    const int early_row_block = schedule_.order.at(first_index()).row_block;
+#pragma unroll 1
+    for (int i = 0; i < early_chunks; ++i) copy_weights(early_row_block, first_chunk_ + i);
+    wait_for_previous_kernel();
+    int stage = 0;
+    for (int index = first_index(); index < schedule_.order.count(); index += index_stride()) {
+      const auto [row_block, token_block] = schedule_.order.at(index);
+#pragma unroll 1
+      for (int chunk = first_chunk_; chunk < end_chunk_; ++chunk) {
+        if (index != first_index() || chunk >= first_chunk_ + early_chunks) {
+          copy_weights(row_block, chunk);
+        }
+        copy_inputs(input_map, token_block, chunk, stage);
+        stage = stage + 1 == schedule_.stages ? 0 : stage + 1;
+      }
+    }
+  }
+
+  SPRAT_DEVICE void consume() {
+    wait_for_previous_kernel();
+    release_next_kernel();
+    for (int index = first_index(); index < schedule_.order.count(); index += index_stride()) {
+      const auto [row_block, token_block] = schedule_.order.at(index);
+      const int row = (row_block * kPanels + first_panel()) * kPanelRows +
+                      panel_tile() * kTileRows + lane() / 4 * 2;
+      const int token = token_block * kTokens + lane() % 4 * 2;
+      RowTerms terms[kWarpTiles];
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        terms[tile] =
+            product_.weights.row_terms[min(row + tile * kPanelRows, product_.weights.rows - 1) / 2];
+      }
+      Sums sums = {};
+      if constexpr (kScaling == Scaling::Sums) {
+        multiply_and_promote(sums);
+      } else {
+        multiply(sums);
+      }
+      if (schedule_.splits == 1) {
+        store(sums, terms, row, token);
+      } else {
+        return sum_across_cluster(sums, terms, row, token);
+      }
+    }
+  }
+
+ private:
+  static SPRAT_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+  /// The grid is (split, block), and a cluster is one row of it.
+  static SPRAT_DEVICE int split() { return static_cast<int>(blockIdx.x); }
+  static SPRAT_DEVICE int first_index() { return static_cast<int>(blockIdx.y); }
+  static SPRAT_DEVICE int index_stride() { return static_cast<int>(gridDim.y); }
+
+  /// This warp takes tile `panel_tile` of each of `kWarpTiles` panels, from `first_panel` on.
+  static SPRAT_DEVICE int first_panel() {
+    return thread() / (kPanelTiles * kWarpLanes) * kWarpTiles;
+  }
+  static SPRAT_DEVICE int panel_tile() { return thread() / kWarpLanes % kPanelTiles; }
+
+  SPRAT_DEVICE int panel_bytes() const { return kPanelTiles * product_.weights.layout.bytes; }
+  SPRAT_DEVICE bool has_chunk_scales() const {
+    return kScaling == Scaling::Sums && product_.inputs.chunk_scales != nullptr;
+  }
+
+  SPRAT_DEVICE std::byte* inputs(int stage) const { return shared_ + stage * kBoxes * kBoxSize; }
+  SPRAT_DEVICE std::byte* weights(int stage) const {
+    return shared_ + schedule_.weights_offset + stage * kPanels * panel_bytes();
+  }
+  SPRAT_DEVICE float* chunk_scales(int stage) const {
+    return reinterpret_cast<float*>(shared_ + schedule_.scales_offset) + stage * kTokens;
+  }
+
+  /// Claims the next stage, for the inputs too.
+  SPRAT_DEVICE void copy_weights(int row_block, int chunk) {
+    const Weights& source = product_.weights;
+    const uint32_t bytes = panel_bytes();
+    ring_.begin_filling(kPanels * bytes + kBoxes * kBoxSize +
+                        (has_chunk_scales() ? kTokens * sizeof(float) : 0));
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      // Past the last panel, that one is repeated and nothing is stored.
+      const int64_t panel = min(row_block * kPanels + i, source.panels - 1);
+      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, weights(ring_.stage()) + i * bytes,
+                         source.tiles + (panel * source.chunks + chunk) * bytes, bytes,
+                         ring_.filled(ring_.stage()));
+    }
+    ring_.advance();
+  }
+
+  SPRAT_DEVICE void copy_inputs(const CUtensorMap& map, int token_block, int chunk,
+                                int stage) const {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const int32_t corner[] = {(chunk * kBoxes + box) * WgmmaSchedule::kBoxBytes,
+                                token_block * kTokens};
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
+                                inputs(stage) + box * kBoxSize, &map, corner, ring_.filled(stage));
+    }
+    if (!has_chunk_scales()) return;
+    const Inputs& source = product_.inputs;
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, chunk_scales(stage),
+                       source.chunk_scales + chunk * source.padded_tokens + token_block * kTokens,
+                       uint32_t{kTokens * sizeof(float)}, ring_.filled(stage));
+  }
+
+  SPRAT_DEVICE Fragment decode(Reader& reader, int tile, int step) const {
+    const TileLayout& layout = product_.weights.layout;
+    const std::byte* panel = weights(ring_.stage()) + (first_panel() + tile) * panel_bytes();
+    return reader.read(
+        {panel + panel_tile() * Reader::kCodeBytes,
+         panel + kPanelTiles * Reader::kCodeBytes + panel_tile() * layout.factor_bytes},
+        layout, lane(), step);
+  }
+
+  SPRAT_DEVICE uint64_t step_inputs(int step) const {
+    return input_descriptor(shared_address(inputs(ring_.stage()))) +
+           (step / kBoxSteps * kBoxSize + step % kBoxSteps * kStepBytes) / 16;
+  }
+
+  SPRAT_DEVICE void hand_back(int stage) const {
+    if (lane() == 0) ring_.hand_back(stage);
+  }
+
+  SPRAT_DEVICE void multiply(Sums& sums) {
+    constexpr int kHalfSteps = Reader::kSteps / 2;
+    Fragment fragments[2][kWarpTiles][kHalfSteps];
+    int previous_stage = -1;
+#pragma unroll 1
+    for (int chunk = first_chunk_; chunk < end_chunk_; ++chunk) {
+      Reader readers[kWarpTiles];
+      ring_.wait_until_filled();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int i = 0; i < kWarpTiles * kHalfSteps; ++i) {
+          const int tile = i / kHalfSteps;
+          fragments[half][tile][i % kHalfSteps] =
+              decode(readers[tile], tile, half * kHalfSteps + i % kHalfSteps);
+        }
+#pragma unroll
+        for (int i = 0; i < kWarpTiles * kHalfSteps; ++i) {
+          pin(fragments[half][i / kHalfSteps][i % kHalfSteps].registers);
+        }
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kWarpTiles * kHalfSteps; ++i) {
+          const int tile = i % kWarpTiles;
+          wgmma<kOperand>(sums[tile], fragments[half][tile][i / kWarpTiles],
+                          step_inputs(half * kHalfSteps + i / kWarpTiles), true);
+        }
+        wgmma_commit();
+        wgmma_wait<1>();  // Frees the other half's fragments, and with them the previous stage.
+        if (half == 0 && previous_stage >= 0) hand_back(previous_stage);
+      }
+      previous_stage = ring_.stage();
+      ring_.advance();
+    }
+    wgmma_wait<0>();
+    hand_back(previous_stage);
+#pragma unroll
+    for (auto& tile_sums : sums) pin(tile_sums);
+  }
+
+  /// While one warpgroup scales a chunk's sums into its totals, the other has the tensor cores.
+  SPRAT_DEVICE void multiply_and_promote(Sums& totals) {
+    float sums[kTokens / 2] = {};
+#pragma unroll 1
+    for (int chunk = first_chunk_; chunk < end_chunk_; ++chunk) {
+      ring_.wait_until_filled();
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        Reader reader;
+        Fragment fragments[Reader::kSteps];
+#pragma unroll
+        for (int step = 0; step < Reader::kSteps; ++step)
+          fragments[step] = decode(reader, tile, step);
+#pragma unroll
+        for (Fragment& fragment : fragments) pin(fragment.registers);
+        pin(sums);
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < Reader::kSteps; ++step) {
+          wgmma<kOperand>(sums, fragments[step], step_inputs(step), step != 0);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(sums);
+        promote(reader, sums, totals[tile]);
+      }
+      __syncwarp();  // Every lane has read its input scales.
+      hand_back(ring_.stage());
+      ring_.advance();
+    }
+  }
+
+  SPRAT_DEVICE void promote(const Reader& reader, const float (&sums)[kTokens / 2],
+                            float (&totals)[kTokens / 2]) const {
+    const float row_scales[] = {reader.sum_scale(0), reader.sum_scale(1)};
+    if (!has_chunk_scales()) {
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i)
+        totals[i] = fmaf(sums[i], row_scales[i / 2 % 2], totals[i]);
+      return;
+    }
+    const auto* scales = reinterpret_cast<const float2*>(chunk_scales(ring_.stage())) + lane() % 4;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float2 token_scales = scales[group * kGroupTokens / 2];
+#pragma unroll
+      for (int i = 4 * group; i < 4 * group + 4; ++i) {
+        const float scale = row_scales[i / 2 % 2] * (i % 2 == 0 ? token_scales.x : token_scales.y);
+        totals[i] = fmaf(sums[i], scale, totals[i]);
+      }
+    }
+  }
+
+  SPRAT_DEVICE void store(const Sums& sums, const RowTerms (&terms)[kWarpTiles], int row,
+                          int token) const {
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      float4 blocks[kGroups];
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+        blocks[group] = sum_block(&sums[tile][4 * group]);
+      store_blocks(product_, terms[tile], row + tile * kPanelRows, token, blocks);
+    }
+  }
+
+  /// Token group g is summed by block g % splits, which receives every block's share over its own
+  /// finished ring, as [g / splits][sender][tile][thread].
+  SPRAT_DEVICE void sum_across_cluster(const Sums& sums, const RowTerms (&terms)[kWarpTiles],
+                                       int row, int token) const {
+    constexpr int kSlot = kWarpTiles * kConsumerThreads;
+    const int splits = schedule_.splits;
+    auto* partial = reinterpret_cast<float4*>(shared_) + thread();
+    // Every ring is finished. Producers have left, so they do not count.
+    ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+    ptx::barrier_cluster_wait();
+#pragma unroll
+    for (int group = 0, owner = 0; group < kGroups; ++group) {
+      float4* slot = partial + (group - owner + split()) * kSlot;
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        const float4 block = sum_block(&sums[tile][4 * group]);
+        if (owner == split()) {
+          slot[tile * kConsumerThreads] = block;
+        } else {
+          send_to_block(owner, slot + tile * kConsumerThreads, block, sums_barrier());
+        }
+      }
+      owner = owner + 1 == splits ? 0 : owner + 1;
+    }
+    wait_for_phase(sums_barrier(), 0);
+#pragma unroll 1
+    for (int group = split(); group < kGroups; group += splits, partial += splits * kSlot) {
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        float4 total[] = {add_partial_sums(partial + tile * kConsumerThreads, splits, kSlot)};
+        store_blocks(product_, terms[tile], row + tile * kPanelRows, token + group * kGroupTokens,
+                     total);
+      }
+    }
+  }
+
+  /// Completes when the other blocks' sums have arrived. It follows the ring's barriers.
+  SPRAT_DEVICE uint64_t* sums_barrier() const { return ring_.filled(schedule_.stages); }
+
+  SPRAT_DEVICE void expect_sums() const {
+    const int groups = ceil_div(kGroups - split(), schedule_.splits);
+    ptx::mbarrier_init(sums_barrier(), 1);
+    expect_bytes(sums_barrier(), (schedule_.splits - 1) * groups * kWarpTiles *
+                                     WgmmaSchedule::kConsumerWarps * kSumBlockBytes);
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+  }
+
+  const Product& product_;
+  const WgmmaSchedule& schedule_;
+  std::byte* shared_;
+  Ring ring_;
+  int first_chunk_;
+  int end_chunk_;
+};
+
+template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kTokens>
+__global__ void __launch_bounds__(WgmmaSchedule::kThreads,
+                                  WgmmaSchedule::blocks_per_multiprocessor(kWarpTiles, kTokens,
+                                                                           kOperand))
+    wgmma_kernel(const __grid_constant__ Product product,
+                 const __grid_constant__ WgmmaSchedule schedule,
+                 const __grid_constant__ CUtensorMap input_map) {
+  constexpr bool kIsAlone =
+      WgmmaSchedule::blocks_per_multiprocessor(kWarpTiles, kTokens, kOperand) == 1;
+  extern __shared__ __align__(1024) std::byte wgmma_shared[];  // As the swizzle needs.
+  WgmmaBlock<kFormatIndex, kOperand, kWarpTiles, kTokens> block(product, schedule, wgmma_shared);
+  if (block.is_consumer()) {
+    take_registers<kIsAlone ? 232 : 104>();
+    block.consume();
+  } else {
+    give_up_registers<kIsAlone ? 40 : 32>();
+    block.produce(input_map);
+  }
+}
+
+template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kTokens>
+Kernel wgmma_entry() {
+  return {Family::Wgmma, kOperand, kWarpTiles, kTokens,
+          reinterpret_cast<const void*>(wgmma_kernel<kFormatIndex, kOperand, kWarpTiles, kTokens>)};
+}
+
+template <int kFormatIndex, Operand kOperand>
+void add_wgmma_kernels(std::vector<Kernel>& kernels) {
+  if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
+    kernels.insert(kernels.end(), {wgmma_entry<kFormatIndex, kOperand, 1, 32>(),
+                                   wgmma_entry<kFormatIndex, kOperand, 1, 64>(),
+                                   wgmma_entry<kFormatIndex, kOperand, 1, 128>(),
+                                   wgmma_entry<kFormatIndex, kOperand, 2, 64>(),
+                                   wgmma_entry<kFormatIndex, kOperand, 2, 128>()});
+    if constexpr (kOperand != Operand::E4M3) {  // Its two sets of sums would not fit.
+      kernels.push_back(wgmma_entry<kFormatIndex, kOperand, 1, 256>());
+    }
+  }
+}
+
+template <int kFormatIndex>
+std::vector<Kernel> wgmma_kernels() {
+  std::vector<Kernel> kernels;
+  add_wgmma_kernels<kFormatIndex, Operand::BF16>(kernels);
+  add_wgmma_kernels<kFormatIndex, Operand::F16>(kernels);
+  add_wgmma_kernels<kFormatIndex, Operand::Int8>(kernels);
+  add_wgmma_kernels<kFormatIndex, Operand::E4M3>(kernels);
+  return kernels;
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,73 @@
+#include "cuda/kernel_set.h"
+
+#include <mutex>
+#include <tuple>
+
+#include "cuda/prepare.h"
+
+namespace sprat::cuda {
+namespace {
+
+/// The driver keeps this much of a multiprocessor's shared memory for each block.
+constexpr int kReservedSharedBytes = 1024;
+
+static_assert(SPRAT_FORMAT_COUNT == kFormats.size(), "update the count in CMakeLists.txt");
+
+template <int... kIndices>
+std::vector<Kernel> compiled_kernels(Family family, int format_index,
+                                     std::integer_sequence<int, kIndices...> /*formats*/) {
+  constexpr std::array kMma{&mma_kernels<kIndices>...};
+  constexpr std::array kWgmma{&wgmma_kernels<kIndices>...};
+  return (family == Family::Mma ? kMma : kWgmma).at(format_index)();
+}
+
+int shared_budget_of(const Kernel& kernel) {
+  if (kernel.family == Family::Mma) return kPortableSharedBytes;
+  const int blocks =
+      WgmmaSchedule::blocks_per_multiprocessor(kernel.warp_tiles, kernel.tokens, kernel.operand);
+  return (kHopperSharedBytes + kReservedSharedBytes) / blocks - kReservedSharedBytes;
+}
+
+MatrixKernel load(const Kernel& compiled, const Gpu& gpu) {
+  MatrixKernel kernel{compiled, LoadedKernel(compiled.function, shared_budget_of(compiled))};
+  if (kernel.family == Family::Mma) return kernel;
+  kernel.resident_clusters[1] =
+      gpu.multiprocessors *
+      WgmmaSchedule::blocks_per_multiprocessor(kernel.warp_tiles, kernel.tokens, kernel.operand);
+  for (unsigned size = 2; size <= WgmmaSchedule::kMostSplits; ++size) {
+    kernel.resident_clusters.at(size) =
+        kernel.loaded.resident_clusters({.grid = {size},
+                                         .block = {WgmmaSchedule::kThreads},
+                                         .shared_bytes = kernel.shared_budget(),
+                                         .cluster_blocks = size});
+  }
+  return kernel;
+}
+
+}  // namespace
+
+int MatrixKernel::shared_budget() const { return shared_budget_of(*this); }
+
+const KernelSet& KernelSet::get(const Gpu& gpu, int format_index) {
+  static std::mutex mutex;
+  static std::map<std::tuple<int, bool, int>, KernelSet> sets;
+  const std::scoped_lock lock(mutex);
+  return sets.try_emplace({gpu.index, gpu.uses_wgmma, format_index}, gpu, format_index)
+      .first->second;
+}
+
+KernelSet::KernelSet(const Gpu& gpu, int format_index) {
+  for (const Family family : {Family::Mma, Family::Wgmma}) {
+    if (family == Family::Wgmma && !gpu.uses_wgmma) continue;
+    for (const Kernel& kernel : compiled_kernels(
+             family, format_index, std::make_integer_sequence<int, kFormats.size()>{})) {
+      matrix_kernels_.push_back(load(kernel, gpu));
+      for (const DType dtype : {DType::F32, DType::F16, DType::BF16}) {
+        prepare_kernels_.try_emplace({dtype, kernel.operand}, prepare_kernel(dtype, kernel.operand),
+                                     Preparation::kMostSharedBytes);
+      }
+    }
+  }
+}
+
+}  // namespace sprat::cuda

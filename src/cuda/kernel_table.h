@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cuda/layout.h"
+
+namespace sprat::cuda {
+
+enum class Family : uint8_t { Mma, Wgmma };
+
+/// One compiled matrix kernel.
+struct Kernel {
+  Family family;
+  Operand operand;
+  int warp_tiles;  ///< Tiles of 16 rows that each warp multiplies.
+  int tokens;      ///< That each block multiplies.
+  const void* function;
+};
+
+/// Each is instantiated in a file of its own, which the build generates for every entry of
+/// `kFormats`.
+template <int kFormatIndex>
+std::vector<Kernel> mma_kernels();
+template <int kFormatIndex>
+std::vector<Kernel> wgmma_kernels();
+
+}  // namespace sprat::cuda

@@ -1,0 +1,108 @@
+#pragma once
+
+// The one packed layout of every GPU kernel.
+//
+// A tile is 16 rows by one chunk of columns (128, or 64 for plain weights), and four tiles make a
+// panel of 64 rows. Memory runs [panel][chunk], so a warpgroup's share of a chunk is one bulk copy,
+// and an expert is a run of whole panels. That share holds the four tiles' codes, then their
+// factors: the scales and zero points.
+//
+// Codes are in the order of the A fragment that mma.sync m16k16 and wgmma m64k16 share. In each
+// step of 16 columns, lane 4 * pair + t holds columns 2t, 2t+1, 2t+8 and 2t+9 of rows 2 * pair and
+// 2 * pair + 1. The hardware calls those rows `pair` and `pair + 8`; making them neighbours lets a
+// lane store both at once.
+//
+//   8-bit codes   a word for each row, with the bytes (2t, 2t+8, 2t+1, 2t+9), so that masking
+//                 alternate bytes leaves the two columns of one fragment register
+//   4-bit codes   one word: the same bytes, with the first row in the low nibbles
+//   plain codes   the four fragment registers, in order
+//
+// A lane's words are cut into 16-byte pieces, stored [piece][lane]. Two steps of 8-bit codes are
+// also the A fragment of an 8-bit MMA, if its inputs take the same order in each 16 columns.
+
+#include <array>
+#include <cstdint>
+
+#include "sprat/scheme.h"
+
+namespace sprat::cuda {
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr int kTileRows = 16;
+inline constexpr int kTileRowPairs = kTileRows / 2;
+inline constexpr int kPanelTiles = 4;
+inline constexpr int kPanelRows = kPanelTiles * kTileRows;
+inline constexpr int kStepColumns = 16;
+inline constexpr int kPieceBytes = 16;
+inline constexpr int kPieceWords = 4;
+
+/// The type in which tensor cores take both inputs and decoded weights.
+enum class Operand : uint8_t { BF16, F16, Int8, E4M3 };
+
+constexpr int size_of(Operand operand) { return operand <= Operand::F16 ? 2 : 1; }
+
+/// What a kernel is compiled for.
+struct Format {
+  Code code;
+  /// Columns between reloads of the scale. It serves every run length that is a multiple of this.
+  int reload_columns;
+
+  constexpr int chunk_columns() const { return is_plain(code) ? 64 : 128; }
+  constexpr int code_bytes() const { return kTileRows * chunk_columns() * bits_of(code) / 8; }
+
+  /// Scales are stored in this type where that is exact, and otherwise in fp32.
+  constexpr DType narrow_scale_type() const {
+    if (code != Code::E2M1) return DType::F16;
+    return reload_columns == 16 ? DType::E4M3 : DType::E8M0;
+  }
+
+  constexpr bool decodes_to(Operand operand) const {
+    switch (operand) {
+      case Operand::BF16: return !is_plain(code) || code == Code::BF16;
+      case Operand::F16: return code != Code::BF16;
+      case Operand::Int8: return code == Code::Int8 && reload_columns == chunk_columns();
+      default:
+        return (code == Code::E4M3 || code == Code::Int4) && reload_columns == chunk_columns();
+    }
+  }
+};
+
+/// For each code type, from the coarsest format to the finest.
+inline constexpr std::array<Format, 12> kFormats = {{
+    {Code::Int4, 128},
+    {Code::Int4, 32},
+    {Code::Int4, 16},
+    {Code::Int8, 128},
+    {Code::Int8, 16},
+    {Code::E4M3, 128},
+    {Code::E4M3, 16},
+    {Code::E2M1, 32},
+    {Code::E2M1, 16},
+    {Code::BF16, 64},
+    {Code::F16, 64},
+    {Code::F32, 64},
+}};
+
+/// A packed E4M3 scale stands for its value over 2^8, which is what its bits mean in an fp16.
+inline constexpr float kE4m3ScaleFactor = 256;
+
+/// The part of a tile's layout that is known only at run time. Its factors are scales and then zero
+/// points, both [run][row]. A row's scales are divided by a power of two that brings the largest
+/// into [1, 2), so that decoded weights fit fp16; `RowTerms` has that power.
+struct TileLayout {
+  int run_shift = 0;    ///< log2 of the run length.
+  int scale_bytes = 0;  ///< Of one scale: 0 if rows have no runs, 4 for fp32, or the narrow type's.
+  int zeros_offset = 0;  ///< Among the factors.
+  int factor_bytes = 0;
+  int bytes = 0;  ///< Codes and factors.
+
+  constexpr bool has_zeros() const { return zeros_offset != factor_bytes; }
+};
+
+/// What turns the sums of two neighbouring rows into outputs.
+struct alignas(16) RowTerms {
+  float scale[2];
+  float bias[2];
+};
+
+}  // namespace sprat::cuda

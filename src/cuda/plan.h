@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "cuda/kernel_set.h"
+#include "cuda/pack.h"
+
+namespace sprat::cuda {
+
+/// The free choices in running a product.
+struct Tiling {
+  uint8_t kernel = 0;      ///< In `KernelSet::matrix_kernels`.
+  uint8_t team_warps = 1;  ///< For mma.sync.
+  uint8_t splits = 1;      ///< Of K: teams in a block for mma.sync, blocks in a cluster for wgmma.
+  uint8_t stages = 0;      ///< For mma.sync; wgmma takes as many as fit.
+};
+
+/// A tiling, worked out for one weight and token count.
+struct Plan {
+  const MatrixKernel* kernel = nullptr;
+  LoadedKernel::Shape shape;
+  std::variant<MmaSchedule, WgmmaSchedule> schedule;
+
+  /// Nothing, if the tiling does not fit the GPU or would leave part of a block without work.
+  static std::optional<Plan> make(const KernelSet& kernels, const PackedShape& weight, int tokens,
+                                  Tiling tiling);
+
+  void launch(const Product& product, Stream stream) const;
+};
+
+/// Such as "wgmma bf16 128x64, 4 splits, 8 stages": rows by tokens of a block.
+std::string to_string(const Plan& plan);
+
+}  // namespace sprat::cuda

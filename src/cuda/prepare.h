@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/layout.h"
+
+namespace sprat::cuda {
+
+/// The arguments of the prepare stage, which scales, rounds, gathers and converts inputs into what
+/// the matrix kernels read. One block takes each token.
+struct Preparation {
+  /// Each thread converts this many columns at a time.
+  static constexpr int kPieceColumns = kStepColumns;
+  static constexpr int kMostThreads = 512;
+  static constexpr int kMostSharedBytes = 96 * 1024;
+
+  const std::byte* source;
+  int64_t source_stride_bytes;
+  int columns;
+  int packed_columns;
+  const int32_t* source_columns;  ///< Null in natural order.
+  const float* input_scales;      ///< May be null.
+  InputFormat rounding;
+  /// Divide each token by a power of two that fits it into fp16's range.
+  bool fits_range;
+  /// Copy the row to shared memory first, where a gather costs less.
+  bool stages_row;
+
+  std::byte* operands;  ///< [token][packed column]
+  float* token_scales;  ///< NaN for a token with an input that is not finite.
+  /// Both [group][padded token], for rounding per group. An 8-bit operand is left to be multiplied
+  /// by its group's scale, and a 16-bit one already has been.
+  float* group_scales;
+  float* group_zero_points;
+  int64_t padded_tokens;
+};
+
+/// The kernel for inputs of that type.
+const void* prepare_kernel(DType dtype, Operand operand);
+
+}  // namespace sprat::cuda

@@ -1,0 +1,133 @@
+#pragma once
+
+// The arguments of the matrix kernels, and the arithmetic that a launch and its kernel must agree
+// on.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "cuda/layout.h"
+
+namespace sprat::cuda {
+
+/// An MMA step takes this many bytes of each token, whatever the operand type.
+inline constexpr int kStepBytes = 32;
+/// Tokens in one B fragment.
+inline constexpr int kGroupTokens = 8;
+/// A warp's sums for one tile and one group of tokens: four for each lane.
+inline constexpr int kSumBlockBytes = kWarpLanes * 4 * sizeof(float);
+
+/// What a block may use on every GPU from Ampere on, and on Hopper.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+inline constexpr int kHopperSharedBytes = 227 * 1024;
+
+struct Weights {
+  const std::byte* tiles = nullptr;
+  const RowTerms* row_terms = nullptr;
+  TileLayout layout;
+  int rows = 0;
+  int panels = 0;
+  int chunks = 0;
+};
+
+/// Tokens in the operand type and in packed column order. Rows start on 16 bytes.
+struct Inputs {
+  const std::byte* data = nullptr;
+  int64_t stride_bytes = 0;
+  int row_bytes = 0;  ///< A multiple of 16. Columns past it count as 0.
+  int tokens = 0;
+  const float* token_scales = nullptr;  ///< Null, or [padded token].
+  /// For E4M3 operands only: null, or [chunk][padded token].
+  const float* chunk_scales = nullptr;
+  int64_t padded_tokens = 0;
+};
+
+struct Outputs {
+  std::byte* data = nullptr;
+  int64_t stride_bytes = 0;
+  DType dtype = DType::F32;
+  bool stores_pairs = false;  ///< 16-bit, with every pair of rows whole and aligned.
+};
+
+struct Product {
+  Weights weights;
+  Inputs inputs;
+  Outputs outputs;
+};
+
+/// The order in which blocks take the output: a band of tokens at a time, so that the band's inputs
+/// stay in L2 while the weights stream past.
+struct BlockOrder {
+  int row_blocks = 0;
+  int token_blocks = 0;
+  int band_blocks = 0;
+
+  struct Position {
+    int row_block;
+    int token_block;
+  };
+
+  constexpr int count() const { return row_blocks * token_blocks; }
+
+  constexpr Position at(int index) const {
+    if (token_blocks == 1) return {index, 0};
+    const int first = index / (band_blocks * row_blocks) * band_blocks;
+    const int width = token_blocks - first < band_blocks ? token_blocks - first : band_blocks;
+    const int within = index - first * row_blocks;
+    return {within / width, first + within % width};
+  }
+};
+
+/// The mma.sync kernel's block: teams take turns at the chunks, and a team's warps take different
+/// rows and share their inputs. Each team has its own ring of stages.
+struct MmaSchedule {
+  /// Stages are a power of two.
+  static constexpr int kMostStages = 4;
+
+  int band_shift = 0;  ///< The grid is ((row block, token block in band), band); see `BlockOrder`.
+  int team_warps = 0;
+  int teams = 0;
+  int stages = 0;
+  int ring_bytes = 0;   ///< Leaves out stages that a short row never reaches.
+  int input_bytes = 0;  ///< Of a stage; the weights follow.
+  int stage_bytes = 0;
+  int row_terms_offset = 0;  ///< Past the rings, and past the sums that later overwrite them.
+
+  /// Padded so that ldmatrix reads each of 8 tokens from different banks.
+  static constexpr int input_pitch(Format format, Operand operand) {
+    return format.chunk_columns() * size_of(operand) + kPieceBytes;
+  }
+
+  /// Left alone, the compiler spends registers that are worth more as resident warps.
+  static constexpr int most_registers(int warp_tiles, int tokens) {
+    if (tokens <= 16) return tokens == 8 ? 64 : 64 + 16 * warp_tiles;
+    return tokens == 32 ? 128 : 168;
+  }
+};
+
+/// The wgmma kernel's block: one ring of stages, filled by a producer and read by two warpgroups.
+/// Shared memory holds every stage's inputs, then weights, then input scales, then the barriers.
+struct WgmmaSchedule {
+  static constexpr int kConsumerGroups = 2;
+  static constexpr int kConsumerWarps = kConsumerGroups * kPanelTiles;
+  static constexpr int kThreads = (kConsumerWarps + kPanelTiles) * kWarpLanes;
+  static constexpr int kMostSplits = 8;
+  /// The width of a tensor copy, and the period of its swizzle.
+  static constexpr int kBoxBytes = 128;
+
+  BlockOrder order;
+  int stages = 0;
+  int splits = 0;        ///< Blocks in a cluster, which divide the chunks among them.
+  int split_chunks = 0;  ///< For each of them; the last may have fewer, but has some.
+  int weights_offset = 0;
+  int scales_offset = 0;
+  int barriers_offset = 0;  ///< Past the ring, and past the sums that a split overwrites it with.
+
+  /// Small tiles leave room for a second block, which can be the next kernel's.
+  static constexpr int blocks_per_multiprocessor(int warp_tiles, int tokens, Operand operand) {
+    return warp_tiles * tokens * (operand == Operand::E4M3 ? 2 : 1) <= 64 ? 2 : 1;
+  }
+};
+
+}  // namespace sprat::cuda

@@ -44,7 +44,7 @@ bench: install
 
 # clang-tidy takes omp.h from the compiler that builds the library.
 lint: install $(VENV)/.test
-	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/python -m mypy
@@ -59,7 +59,9 @@ format: $(VENV)/.test
 
 # An editable install: Python sources are used in place, and only changed C++ is built again.
 install: $(VENV)/.build
+	@echo "Building sprat with CUDA $(SPRAT_CUDA). The first build takes minutes."
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation --editable . \
+	  $(if $(wildcard $(BIN)/sprat),--quiet) \
 	  -Cbuild-dir=$(BUILD) -Ccmake.define.SPRAT_CUDA=$(SPRAT_CUDA) \
 	  $(foreach option,TESTS WERROR,-Ccmake.define.SPRAT_$(option)=$(if $(TESTING),ON,OFF))
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -132,7 +132,7 @@ class CudaTimer:
     def _alone(self, calls: Calls) -> float:
         return self._race({"": calls})[""]
 
-    def _race(self, chains: dict[str, Calls]) -> dict[str, float]:
+    def _race(self, chains: Mapping[str, Calls]) -> dict[str, float]:
         graphs = {name: self._capture(calls) for name, calls in chains.items()}
         samples: dict[str, list[float]] = {name: [] for name in chains}
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

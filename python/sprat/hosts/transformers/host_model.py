@@ -45,8 +45,9 @@ def load_host_model(
         )
     _check(report, checkpoint, architecture.__name__)
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
-    model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
-    return model.requires_grad_(False)
+    model.save_pretrained = _refuse_to_save
+    model.requires_grad_(False)
+    return model
 
 
 def _generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:

@@ -31,9 +31,8 @@ def load_host_model(
         checkpoint.native.release_pages()
 
     architecture: Any = type(skeleton)
-    model: PreTrainedModel
     with explained(f"{checkpoint.folder}: transformers cannot load this model"), _quietly():
-        model, report = architecture.from_pretrained(
+        loaded, report = architecture.from_pretrained(
             None,
             config=skeleton.config,
             state_dict=tensors,
@@ -44,8 +43,9 @@ def load_host_model(
             output_loading_info=True,
         )
     _check(report, checkpoint, architecture.__name__)
+    model: PreTrainedModel = loaded
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
-    model.save_pretrained = _refuse_to_save
+    model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     model.requires_grad_(False)
     return model
 

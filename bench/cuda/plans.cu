@@ -127,7 +127,7 @@ class Sweep {
         run_foreign();
         multiply(i, tokens, plan);
       });
-      std::printf("%s,%ld,%ld,%d,\"%s\",%d,%d,%d,%.2f,%.2f,%.2f,%.1e\n",
+      std::printf("%s,%ld,%ld,%d,%s,%d,%d,%d,%.2f,%.2f,%.2f,%.1e\n",
                   to_string(weight_.scheme()).c_str(), weight_.rows(), weight_.columns(), tokens,
                   to_string(plan).c_str(), plan.shape.shared_bytes, plan.kernel->loaded.registers(),
                   static_cast<int>(to_string(plan) == to_string(best)), estimate, chained,

@@ -23,8 +23,8 @@ std::vector<Kernel> compiled_kernels(Family family, int format_index,
 
 int shared_budget_of(const Kernel& kernel) {
   if (kernel.family == Family::Mma) return kPortableSharedBytes;
-  const int blocks =
-      WgmmaSchedule::blocks_per_multiprocessor(kernel.warp_tiles, kernel.tokens, kernel.operand);
+  const int blocks = WgmmaSchedule::blocks_per_multiprocessor(kernel.tile.warp_tiles,
+                                                              kernel.tile.tokens, kernel.operand);
   return (kHopperSharedBytes + kReservedSharedBytes) / blocks - kReservedSharedBytes;
 }
 
@@ -32,8 +32,8 @@ MatrixKernel load(const Kernel& compiled, const Gpu& gpu) {
   MatrixKernel kernel{compiled, LoadedKernel(compiled.function, shared_budget_of(compiled))};
   if (kernel.family == Family::Mma) return kernel;
   kernel.resident_clusters[1] =
-      gpu.multiprocessors *
-      WgmmaSchedule::blocks_per_multiprocessor(kernel.warp_tiles, kernel.tokens, kernel.operand);
+      gpu.multiprocessors * WgmmaSchedule::blocks_per_multiprocessor(
+                                kernel.tile.warp_tiles, kernel.tile.tokens, kernel.operand);
   for (unsigned size = 2; size <= WgmmaSchedule::kMostSplits; ++size) {
     kernel.resident_clusters.at(size) =
         kernel.loaded.resident_clusters({.grid = {size},

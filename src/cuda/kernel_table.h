@@ -9,12 +9,21 @@ namespace sprat::cuda {
 
 enum class Family : uint8_t { Mma, Wgmma };
 
+/// The part of the output that a block computes.
+struct BlockTile {
+  int warp_tiles;  ///< Tiles of 16 rows that each warp multiplies.
+  int row_warps;   ///< Warps that take different rows.
+  int tokens;
+
+  constexpr int tiles() const { return warp_tiles * row_warps; }
+  constexpr int rows() const { return tiles() * kTileRows; }
+};
+
 /// One compiled matrix kernel.
 struct Kernel {
   Family family;
   Operand operand;
-  int warp_tiles;  ///< Tiles of 16 rows that each warp multiplies.
-  int tokens;      ///< That each block multiplies.
+  BlockTile tile;
   const void* function;
 };
 

@@ -10,63 +10,62 @@
 namespace sprat::cuda {
 namespace {
 
-constexpr int kRegistersPerBlock = 64 * 1024;
 /// Inputs of this many tokens stay in L2 at model widths.
 constexpr int kBandTokens = 1024;
 constexpr int kMostWgmmaStages = 12;
 /// Two barriers for each stage, and one for the sums of a split.
 constexpr int kBarrierBytes = (2 * kMostWgmmaStages + 1) * sizeof(uint64_t);
 
-BlockOrder block_order(const PackedShape& weight, int tokens, int block_tiles, int block_tokens) {
-  return {.row_blocks = ceil_div(weight.rows, block_tiles * kTileRows),
-          .token_blocks = ceil_div(tokens, block_tokens),
-          .band_blocks = kBandTokens / block_tokens};
+BlockOrder block_order(const PackedShape& weight, int tokens, BlockTile tile) {
+  return {.row_blocks = ceil_div(weight.rows, tile.rows()),
+          .token_blocks = ceil_div(tokens, tile.tokens),
+          .band_blocks = kBandTokens / tile.tokens};
 }
 
 std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weight, int tokens,
                              Tiling tiling) {
-  const int warps = tiling.team_warps * tiling.splits;
-  const int block_tiles = tiling.team_warps * kernel.warp_tiles;
-  const BlockOrder order = block_order(weight, tokens, block_tiles, kernel.tokens);
+  const BlockTile tile = kernel.tile;
+  const int teams = tiling.splits;
+  const int threads = teams * tile.row_warps * kWarpLanes;
+  const BlockOrder order = block_order(weight, tokens, tile);
   const unsigned band_blocks =
       std::bit_ceil(static_cast<unsigned>(std::min(order.band_blocks, order.token_blocks)));
+  const unsigned share_bytes = kPanelTiles * weight.tile.bytes;
   MmaSchedule schedule{.band_shift = std::countr_zero(band_blocks),
-                       .team_warps = tiling.team_warps,
-                       .teams = tiling.splits,
-                       .stages = tiling.stages};
-  const int rounds = ceil_div(weight.chunks, schedule.teams);
-  schedule.input_bytes =
-      std::min(tokens, kernel.tokens) * MmaSchedule::input_pitch(weight.format(), kernel.operand);
-  schedule.stage_bytes = schedule.input_bytes + block_tiles * weight.tile.bytes;
-  schedule.ring_bytes = std::min(schedule.stages, rounds) * schedule.stage_bytes;
+                       .share_bytes = share_bytes,
+                       .round_bytes = teams * share_bytes,
+                       .inputs_offset = tile.tiles() * weight.tile.bytes};
+  schedule.stage_bytes =
+      schedule.inputs_offset + (tile.row_warps == 1 ? tokens : tile.tokens) *
+                                   MmaSchedule::input_pitch(weight.format(), kernel.operand);
   schedule.row_terms_offset =
-      std::max(schedule.teams * schedule.ring_bytes,
-               warps * kernel.warp_tiles * kernel.tokens / kGroupTokens * kSumBlockBytes);
+      teams * std::max(MmaSchedule::kStages * schedule.stage_bytes,
+                       tile.tiles() * tile.tokens / kGroupTokens * kSumBlockBytes);
   const int shared_bytes =
-      schedule.row_terms_offset + block_tiles * kTileRowPairs * static_cast<int>(sizeof(RowTerms));
-  if (shared_bytes > kernel.shared_budget() || schedule.teams > weight.chunks ||
-      schedule.stages >= 2 * rounds ||
-      warps * kWarpLanes * round_up(kernel.loaded.registers(), 8) > kRegistersPerBlock) {
+      schedule.row_terms_offset + tile.rows() / 2 * static_cast<int>(sizeof(RowTerms));
+  if (shared_bytes > kernel.shared_budget() || teams > weight.chunks ||
+      threads > kernel.loaded.most_threads()) {
     return std::nullopt;
   }
   return Plan{&kernel,
+              teams,
               {.grid = {order.row_blocks * band_blocks,
                         ceil_div<unsigned>(order.token_blocks, band_blocks)},
-               .block = {kWarpLanes, tiling.team_warps, tiling.splits},
+               .block = {static_cast<unsigned>(tile.row_warps * kWarpLanes), tiling.splits},
                .shared_bytes = shared_bytes},
               schedule};
 }
 
 std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& weight, int tokens,
                                Tiling tiling) {
-  const int block_tiles = WgmmaSchedule::kConsumerWarps * kernel.warp_tiles;
-  const int input_bytes = kernel.tokens * weight.format().chunk_columns() * size_of(kernel.operand);
-  const int weight_bytes = block_tiles * weight.tile.bytes;
+  const BlockTile tile = kernel.tile;
+  const int input_bytes = tile.tokens * weight.format().chunk_columns() * size_of(kernel.operand);
+  const int weight_bytes = tile.tiles() * weight.tile.bytes;
   const int scale_bytes =
-      kernel.operand == Operand::E4M3 ? kernel.tokens * static_cast<int>(sizeof(float)) : 0;
+      kernel.operand == Operand::E4M3 ? tile.tokens * static_cast<int>(sizeof(float)) : 0;
   const int stage_bytes = input_bytes + weight_bytes + scale_bytes;
-  const int groups = kernel.tokens / kGroupTokens;
-  WgmmaSchedule schedule{.order = block_order(weight, tokens, block_tiles, kernel.tokens),
+  const int groups = tile.tokens / kGroupTokens;
+  WgmmaSchedule schedule{.order = block_order(weight, tokens, tile),
                          .splits = tiling.splits,
                          .split_chunks = ceil_div(weight.chunks, tiling.splits)};
   const int clusters = std::min(schedule.order.count(), kernel.resident_clusters.at(tiling.splits));
@@ -80,13 +79,14 @@ std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& we
                 is_persistent ? kMostWgmmaStages : schedule.split_chunks + 1});
   schedule.weights_offset = schedule.stages * input_bytes;
   schedule.scales_offset = schedule.weights_offset + schedule.stages * weight_bytes;
-  const int sum_bytes = block_tiles * round_up(groups, schedule.splits) * kSumBlockBytes;
+  const int sum_bytes = tile.tiles() * round_up(groups, schedule.splits) * kSumBlockBytes;
   schedule.barriers_offset =
       std::max(schedule.stages * stage_bytes, schedule.splits > 1 ? sum_bytes : 0);
   const int shared_bytes = schedule.barriers_offset + kBarrierBytes;
   // A stage is handed back only once the next has arrived, so one alone would never be.
   if (schedule.stages < 2 || shared_bytes > kernel.shared_budget()) return std::nullopt;
   return Plan{&kernel,
+              schedule.splits,
               {.grid = {tiling.splits, static_cast<unsigned>(clusters)},
                .block = {WgmmaSchedule::kThreads},
                .shared_bytes = shared_bytes,
@@ -134,23 +134,16 @@ void Plan::launch(const Product& product, Stream stream) const {
     kernel->loaded.launch(shape, stream, product, *mma);
   } else {
     kernel->loaded.launch(shape, stream, product, std::get<WgmmaSchedule>(schedule),
-                          input_map(product.inputs, kernel->tokens));
+                          input_map(product.inputs, kernel->tile.tokens));
   }
 }
 
 std::string to_string(const Plan& plan) {
   constexpr std::array kOperands{"bf16", "fp16", "int8", "e4m3"};
-  const auto describe = [&](std::string_view family, int row_warps, int splits, int stages) {
-    return text("{} {} {}x{}, {} warp tiles, {} splits, {} stages", family,
-                kOperands.at(static_cast<size_t>(plan.kernel->operand)),
-                row_warps * plan.kernel->warp_tiles * kTileRows, plan.kernel->tokens,
-                plan.kernel->warp_tiles, splits, stages);
-  };
-  if (const auto* mma = std::get_if<MmaSchedule>(&plan.schedule)) {
-    return describe("mma", mma->team_warps, mma->teams, mma->stages);
-  }
-  const auto& wgmma = std::get<WgmmaSchedule>(plan.schedule);
-  return describe("wgmma", WgmmaSchedule::kConsumerWarps, wgmma.splits, wgmma.stages);
+  const Kernel& kernel = *plan.kernel;
+  return text("{} {} {}x{}x{}/{}", kernel.family == Family::Mma ? "mma" : "wgmma",
+              kOperands.at(static_cast<size_t>(kernel.operand)), kernel.tile.row_warps,
+              kernel.tile.warp_tiles * kTileRows, kernel.tile.tokens, plan.splits);
 }
 
 }  // namespace sprat::cuda

@@ -11,15 +11,14 @@ namespace sprat::cuda {
 
 /// The free choices in running a product.
 struct Tiling {
-  uint8_t kernel = 0;      ///< In `KernelSet::matrix_kernels`.
-  uint8_t team_warps = 1;  ///< For mma.sync.
-  uint8_t splits = 1;      ///< Of K: teams in a block for mma.sync, blocks in a cluster for wgmma.
-  uint8_t stages = 0;      ///< For mma.sync; wgmma takes as many as fit.
+  uint16_t kernel = 0;  ///< In `KernelSet::matrix_kernels`.
+  uint16_t splits = 1;  ///< Of K: teams in a block for mma.sync, blocks in a cluster for wgmma.
 };
 
 /// A tiling, worked out for one weight and token count.
 struct Plan {
   const MatrixKernel* kernel = nullptr;
+  int splits = 1;
   LoadedKernel::Shape shape;
   std::variant<MmaSchedule, WgmmaSchedule> schedule;
 
@@ -30,7 +29,7 @@ struct Plan {
   void launch(const Product& product, Stream stream) const;
 };
 
-/// Such as "wgmma bf16 128x64, 4 splits, 8 stages": rows by tokens of a block.
+/// Such as "wgmma bf16 8x16x64/4": warps by their rows by tokens, over the splits of K.
 std::string to_string(const Plan& plan);
 
 }  // namespace sprat::cuda

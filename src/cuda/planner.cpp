@@ -8,15 +8,13 @@
 namespace sprat::cuda {
 namespace {
 
-/// Of a block: from one for each scheduler.
-constexpr int kLeastMmaWarps = 4;
-constexpr int kMostMmaWarps = 16;
+constexpr int kMostMmaTeams = 32;
 
 /// Leaves out kernels that are mostly padding at this token count, or mostly repeated decoding.
 bool suits(const Kernel& kernel, int tokens) {
   const int smallest = kernel.family == Family::Mma ? kGroupTokens : 32;
-  if (kernel.tokens > smallest && kernel.tokens >= 2 * tokens) return false;
-  return kernel.tokens >= (kernel.family == Family::Mma ? std::min(tokens, 32) : smallest);
+  if (kernel.tile.tokens > smallest && kernel.tile.tokens >= 2 * tokens) return false;
+  return kernel.tile.tokens >= std::min(tokens, 32);
 }
 
 }  // namespace
@@ -26,24 +24,14 @@ Planner::Planner(const Gpu& gpu, const PackedShape& weight)
 
 void Planner::for_each_candidate(int tokens, Operand operand,
                                  const std::function<void(Tiling, const Plan&)>& visit) const {
-  const auto consider = [&](Tiling tiling) {
-    if (const auto plan = Plan::make(kernels_, weight_, tokens, tiling)) visit(tiling, *plan);
-  };
   for (size_t index = 0; index < kernels_.matrix_kernels().size(); ++index) {
     const Kernel& kernel = kernels_.matrix_kernels()[index];
     if (kernel.operand != operand || !suits(kernel, tokens)) continue;
-    Tiling tiling{.kernel = static_cast<uint8_t>(index)};
-    if (kernel.family == Family::Wgmma) {
-      for (; tiling.splits <= WgmmaSchedule::kMostSplits; ++tiling.splits) consider(tiling);
-      continue;
-    }
-    for (; tiling.team_warps < kMostMmaWarps; tiling.team_warps *= 2) {
-      for (tiling.splits = 1; tiling.splits * tiling.team_warps <= kMostMmaWarps;
-           tiling.splits *= 2) {
-        for (tiling.stages = 1; tiling.stages <= MmaSchedule::kMostStages; tiling.stages *= 2) {
-          if (tiling.splits * tiling.team_warps >= kLeastMmaWarps) consider(tiling);
-        }
-      }
+    const bool is_mma = kernel.family == Family::Mma;
+    for (Tiling tiling{.kernel = static_cast<uint16_t>(index)};
+         tiling.splits <= (is_mma ? kMostMmaTeams : WgmmaSchedule::kMostSplits);
+         tiling.splits += is_mma ? tiling.splits : 1) {
+      if (const auto plan = Plan::make(kernels_, weight_, tokens, tiling)) visit(tiling, *plan);
     }
   }
 }

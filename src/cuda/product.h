@@ -80,29 +80,20 @@ struct BlockOrder {
 };
 
 /// The mma.sync kernel's block: teams take turns at the chunks, and a team's warps take different
-/// rows and share their inputs. Each team has its own ring of stages.
+/// rows and share their inputs. Shared memory holds each team's stages, then the row terms.
 struct MmaSchedule {
-  /// Stages are a power of two.
-  static constexpr int kMostStages = 4;
+  static constexpr int kStages = 2;
 
   int band_shift = 0;  ///< The grid is ((row block, token block in band), band); see `BlockOrder`.
-  int team_warps = 0;
-  int teams = 0;
-  int stages = 0;
-  int ring_bytes = 0;   ///< Leaves out stages that a short row never reaches.
-  int input_bytes = 0;  ///< Of a stage; the weights follow.
+  unsigned share_bytes = 0;  ///< Of one panel and chunk.
+  unsigned round_bytes = 0;  ///< From one of a team's chunks to its next.
+  int inputs_offset = 0;     ///< In a stage, which starts with the weights.
   int stage_bytes = 0;
-  int row_terms_offset = 0;  ///< Past the rings, and past the sums that later overwrite them.
+  int row_terms_offset = 0;  ///< Past the stages, and past the sums that later overwrite them.
 
   /// Padded so that ldmatrix reads each of 8 tokens from different banks.
   static constexpr int input_pitch(Format format, Operand operand) {
     return format.chunk_columns() * size_of(operand) + kPieceBytes;
-  }
-
-  /// Left alone, the compiler spends registers that are worth more as resident warps.
-  static constexpr int most_registers(int warp_tiles, int tokens) {
-    if (tokens <= 16) return tokens == 8 ? 64 : 64 + 16 * warp_tiles;
-    return tokens == 32 ? 128 : 168;
   }
 };
 

@@ -62,6 +62,7 @@ LoadedKernel::LoadedKernel(const void* function, int most_shared_bytes) : functi
                              most_shared_bytes),
         "reserve shared memory");
   registers_ = attributes.numRegs;
+  most_threads_ = attributes.maxThreadsPerBlock;
   starts_early_ = attributes.ptxVersion >= 90;
 }
 

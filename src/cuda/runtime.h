@@ -38,6 +38,8 @@ class LoadedKernel {
   LoadedKernel(const void* function, int most_shared_bytes);
 
   int registers() const { return registers_; }
+  /// In a block.
+  int most_threads() const { return most_threads_; }
 
   /// How many clusters of that shape the device runs at once.
   int resident_clusters(const Shape& shape) const;
@@ -53,6 +55,7 @@ class LoadedKernel {
 
   const void* function_;
   int registers_ = 0;
+  int most_threads_ = 0;
   bool starts_early_ = false;  ///< Compiled with the wait, so dependent launch is safe.
 };
 

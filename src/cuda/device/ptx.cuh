@@ -60,11 +60,21 @@ SPRAT_DEVICE void copy_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-/// Starts copying 16 bytes, or zeros, through L1, where other blocks may find them.
-SPRAT_DEVICE void copy_async_or_zero(uint32_t to, const void* from, bool is_inside) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(is_inside ? 16 : 0)
-               : "memory");
+SPRAT_DEVICE void copy_async_if(bool condition, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16; }" ::"r"(
+          static_cast<int>(condition)),
+      "r"(to), "l"(from)
+      : "memory");
+}
+
+/// The same through L1, where other blocks will look. Unless `is_inside`, it writes zeros.
+SPRAT_DEVICE void copy_input_async(bool condition, bool is_inside, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 16, %3; }" ::
+          "r"(static_cast<int>(condition)),
+      "r"(to), "l"(from), "r"(is_inside ? 16 : 0)
+      : "memory");
 }
 
 SPRAT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -356,7 +356,9 @@ __global__ void __launch_bounds__(WgmmaSchedule::kThreads,
 
 template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kTokens>
 Kernel wgmma_entry() {
-  return {Family::Wgmma, kOperand, kWarpTiles, kTokens,
+  return {Family::Wgmma,
+          kOperand,
+          {kWarpTiles, WgmmaSchedule::kConsumerWarps, kTokens},
           reinterpret_cast<const void*>(wgmma_kernel<kFormatIndex, kOperand, kWarpTiles, kTokens>)};
 }
 

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sprat.errors import Error, explained
 
@@ -28,25 +28,36 @@ class ModelFiles:
             raise Error(f"{self.name}: found a file, needed the folder that holds config.json")
         if not isinstance(model, str) or model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise Error(f"{self.name}: no such folder")
-        self.folder = self._download([*_DESCRIPTION, *(["*.py"] if with_code else [])], revision)
+        patterns = [*_DESCRIPTION, *(["*.py"] if with_code else [])]
+        self.folder = self._download(patterns, revision, with_bar=False)
 
     def fetch_weights(self) -> Path:
         """Downloads the safetensors files that a reader opens, and returns their folder."""
         if self._is_local:
             return self.folder
-        # A snapshot is named for its commit, so the weights match the config.
-        commit = self.folder.name
+        names = {_SINGLE}
         if (index := self.folder / _INDEX).exists():
             with explained(f"{index}: damaged index"):
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return self._download(shards, commit)
-        return self._download([_SINGLE], commit)
+                names = set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
+        if missing := sorted(name for name in names if not (self.folder / name).exists()):
+            # A snapshot is named for its commit, so the weights match the config.
+            self._download(missing, revision=self.folder.name, with_bar=True)
+        return self.folder
 
-    def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
+    def _download(self, patterns: list[str], revision: str | None, with_bar: bool) -> Path:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Silent(tqdm):  # type: ignore[misc]
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"disable": True})
 
         with explained(f"{self.name} is not a folder, and cannot be fetched from the hub"):
             folder = snapshot_download(
-                self.name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                self.name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                tqdm_class=None if with_bar else Silent,
             )
         return Path(folder)

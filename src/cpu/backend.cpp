@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "core/text.h"
 #include "cpu/dispatch.h"
@@ -18,14 +19,44 @@ constexpr int64_t kInputsPerPass = int64_t{1} << 22;
 constexpr int64_t kMostPrepareTasks = 32;
 /// Less work than this is done before another thread could start: inputs to prepare, and weights
 /// times tokens to multiply.
-constexpr int kLeastInputsPerTask = 8192;
-constexpr int kLeastProductsPerTask = 1 << 18;
-constexpr int kTasksPerThread = 4;
+constexpr int64_t kLeastInputsPerThread = 4096;
+constexpr int64_t kLeastProductsPerThread = int64_t{1} << 18;
+/// Starting a task is worth about this many products, weighed against a thread that finishes late.
+constexpr double kProductsPerTaskStart = 1 << 20;
+/// With this many items of work each, threads finish close enough together.
+constexpr int64_t kItemsPerThread = 3;
+/// Each block of tokens reads the weights again, so it must have enough to do meanwhile.
+constexpr int64_t kLeastBlockTiles = 4;
 
 /// Part `index` of [0, count), cut evenly into `parts`.
 Range share_of(int64_t count, int64_t parts, int64_t index) {
   return {count * index / parts, count * (index + 1) / parts};
 }
+
+/// An item of work is one panel for one block of tokens, cut at whole tiles. A task takes adjacent
+/// panels of a block, so its weights are one stream and its inputs stay in its cache.
+struct Schedule {
+  Schedule(const PackedWeight& weight, int64_t tokens, int concurrency)
+      : tiles(ceil_div(tokens, kMostTileTokens)), blocks(ceil_div(tokens, kMostBlockTokens)) {
+    const int64_t panels = weight.panels();
+    const int64_t products = panels * kPanelRows * weight.layout.columns * tokens;
+    const int64_t threads = std::min<int64_t>(products / kLeastProductsPerThread, concurrency);
+    if (threads <= 1) return;
+    if (blocks * panels % threads != 0) {
+      const int64_t enough = ceil_div(kItemsPerThread * threads, panels);
+      blocks = std::max(blocks, std::min(enough, ceil_div(tiles, kLeastBlockTiles)));
+    }
+    // More tasks cost more starts and fewer leave a longer tail; their sum is least at the root.
+    const double starts = static_cast<double>(products) / kProductsPerTaskStart;
+    const auto rounds = static_cast<int64_t>(std::sqrt(starts / static_cast<double>(threads)));
+    const int64_t items = blocks * panels;
+    tasks = items < threads ? items : threads * std::clamp<int64_t>(rounds, 1, items / threads);
+  }
+
+  int64_t tiles;
+  int64_t blocks;
+  int64_t tasks = 1;
+};
 
 class LinearSegment final : public PackedSegment {
  public:
@@ -87,7 +118,7 @@ class LinearSegment final : public PackedSegment {
 
   void prepare(const Method& method, const ConstMatrixView& x, int64_t first_token,
                std::byte* scratch, const Records& records, Executor& executor) const {
-    const int64_t worthwhile = ceil_div(records.tokens * x.columns, kLeastInputsPerTask);
+    const int64_t worthwhile = ceil_div(records.tokens * x.columns, kLeastInputsPerThread);
     const int64_t tasks =
         std::min({records.tokens, worthwhile, kMostPrepareTasks, int64_t{executor.concurrency()}});
     const int64_t row_bytes = x.row_stride * size_of(x.dtype);
@@ -101,30 +132,17 @@ class LinearSegment final : public PackedSegment {
     });
   }
 
-  /// A task takes adjacent panels for one block of tokens, so its weights are one stream and its
-  /// inputs stay in its cache.
   void multiply_panels(const Method& method, const Records& records, const MatrixView& y,
                        int64_t first_token, Executor& executor) const {
     const int64_t panels = weight_.panels();
-    const int64_t products = panels * kPanelRows * weight_.layout.columns * records.tokens;
-    const int64_t threads = executor.concurrency();
-    const int64_t wanted =
-        std::clamp<int64_t>(products / kLeastProductsPerTask, 1, threads * kTasksPerThread);
-    // Blocks are cut at whole tiles, and made smaller where the panels alone are too few.
-    const int64_t tiles = ceil_div(records.tokens, kMostTileTokens);
-    const int64_t blocks =
-        std::max(ceil_div(records.tokens, kMostBlockTokens), std::min(tiles, wanted / panels));
-    const int64_t items = blocks * panels;
-    const int64_t most_tasks = std::min(wanted, items);
-    const int64_t tasks = most_tasks > threads ? most_tasks / threads * threads : most_tasks;
-
+    const Schedule schedule(weight_, records.tokens, executor.concurrency());
     const int64_t element_bytes = size_of(y.dtype);
     const int64_t row_bytes = y.row_stride * element_bytes;
     auto* outputs = static_cast<std::byte*>(y.data) + first_token * row_bytes;
-    executor.run(tasks, [&](int64_t task) {
-      const Range mine = share_of(items, tasks, task);
-      for (int64_t item = mine.begin; item < mine.end; ++item) {
-        const Range block = share_of(tiles, blocks, item / panels);
+    executor.run(schedule.tasks, [&](int64_t task) {
+      const Range items = share_of(schedule.blocks * panels, schedule.tasks, task);
+      for (int64_t item = items.begin; item < items.end; ++item) {
+        const Range block = share_of(schedule.tiles, schedule.blocks, item / panels);
         const int64_t begin = block.begin * kMostTileTokens;
         const int64_t end = std::min(block.end * kMostTileTokens, records.tokens);
         const int64_t panel = item % panels;

@@ -40,7 +40,7 @@ std::vector<KernelSet> supported_kernels() {
 
 const KernelSet& choose_kernels() {
   static const std::vector<KernelSet> sets = supported_kernels();
-  const char* cap = std::getenv("SPRAT_ISA");  // NOLINT(concurrency-mt-unsafe): sprat sets none
+  const char* cap = std::getenv("SPRAT_ISA");
   if (cap == nullptr || *cap == '\0') return sets.back();
   if (rank_of(cap) == kCaps.size()) {
     fail("SPRAT_ISA is '{}', needed scalar, avx2, avx512, amx or neon", cap);

@@ -17,12 +17,25 @@ enum class Operand : uint8_t { Int8, Int16, BF16, F32 };
 inline constexpr int kOperandCount = static_cast<int>(Operand::F32) + 1;
 inline constexpr int kCodeCount = static_cast<int>(Code::F32) + 1;
 inline constexpr int kCacheLine = 64;
+/// How far ahead of its reads a kernel prefetches: enough to cover the latency of memory.
+inline constexpr int kPrefetchDistance = 8192;
 /// The most tokens whose sums any kernel keeps in registers.
 inline constexpr int kMostTileTokens = 6;
 
 SPRAT_INLINE constexpr int operand_bytes(Operand operand) {
   if (operand == Operand::Int8) return 1;
   return operand == Operand::F32 ? 4 : 2;
+}
+
+/// `std::min`, which kernels may not call.
+template <class T>
+SPRAT_INLINE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+/// Takes an integer because the address may lie past the end of anything.
+SPRAT_INLINE void prefetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
 /// A chunk is the part of a panel that stays in the first-level cache while tokens pass over it.

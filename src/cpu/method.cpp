@@ -5,9 +5,8 @@
 namespace sprat::cpu {
 namespace {
 
-/// With up to this many tokens for each byte of two weights, memory sets the pace even for 16-bit
-/// inputs, so rounding them would gain nothing.
-constexpr int64_t kFreeTokensPerByte = 2;
+/// Up to this many tokens, memory sets the pace even for 16-bit inputs, so rounding gains nothing.
+int64_t memory_bound_tokens(Code code) { return bits_of(code) / 2; }
 
 bool has_integer_operands(Code code) { return is_integer(code) || code == Code::E2M1; }
 
@@ -80,8 +79,7 @@ Activations choose_activations(const PackedWeight& weight, Activations requested
   const Code code = weight.layout.code;
   if (requested == Wide || (requested == Int8 && has_integer_operands(code))) return requested;
   if (requested == Declared) return weight.input_format.is_quantized() ? Declared : Wide;
-  return declares_bytes(weight) && tokens > kFreeTokensPerByte * bits_of(code) / 4 ? Declared
-                                                                                   : Wide;
+  return declares_bytes(weight) && tokens > memory_bound_tokens(code) ? Declared : Wide;
 }
 
 Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activations activations,

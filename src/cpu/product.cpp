@@ -8,8 +8,6 @@ namespace {
 
 /// Floats before a scratch row. Padding columns read the last of them.
 constexpr int64_t kRowMargin = kCacheLine / sizeof(float);
-/// How far ahead of its reads a kernel prefetches: enough to cover the latency of memory.
-constexpr int kPrefetchDistance = 8192;
 constexpr int kLargestExpandedChunk = kPanelRows * terms_offset(Operand::F32);
 
 int64_t chunk_count(const Method& method) {
@@ -119,10 +117,8 @@ void prepare_token(const PackedWeight& weight, const Method& method, const void*
 
 void multiply_panel(const PackedWeight& weight, const Method& method, int64_t panel,
                     const Records& records, int64_t first_token, const OutputTile& out) {
-  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): written before they are read
   alignas(kCacheLine) std::array<float, size_t{kMostBlockTokens} * kPanelRows> sums;
   alignas(kCacheLine) std::array<std::byte, kLargestExpandedChunk> operands;
-  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
   std::fill_n(sums.begin(), out.tokens * kPanelRows, 0.0F);
 
   const Layout& layout = weight.layout;

@@ -1,7 +1,8 @@
 #pragma once
 
 // A decoder turns a vector of words into vectors of operands, exactly and within each lane. A word
-// of `kColumns` codes yields as many parts as it takes lanes to hold them.
+// of `kColumns` codes yields as many parts as it takes lanes to hold them. A code's value is
+// (operand - kZero) * kFactor.
 
 #include "cpu/kernel_set.h"
 
@@ -21,7 +22,8 @@ struct Verbatim {
   SPRAT_INLINE static Words part(Words words, int /*index*/) { return words; }
 };
 
-/// Codes that are small integers: `Bytes::bytes` gives four columns as unsigned bytes.
+/// Codes that are small integers: `Bytes::bytes` gives four columns as unsigned bytes. As int16,
+/// the even bytes make one part and the odd bytes the next.
 template <class Isa, class Bytes, Operand kOperand>
 struct IntegerDecoder : Bytes {
   using Words = typename Isa::Words;

@@ -16,8 +16,7 @@ class Encoder {
     alignas(kCacheLine) float buffer[kChunk];
     for (int64_t first = 0, at = token; first < plan.columns;
          first += kChunk, at += records.tokens) {
-      const int count =
-          static_cast<int>(first + kChunk < plan.columns ? kChunk : plan.columns - first);
+      const auto count = static_cast<int>(smaller<int64_t>(kChunk, plan.columns - first));
       const float* values = row + first;
       if (plan.source_columns != nullptr) {
         for (int k = 0; k < count; ++k) buffer[k] = row[plan.source_columns[first + k]];
@@ -32,7 +31,7 @@ class Encoder {
         }
       }
       for (int begin = 0; begin < count; begin += plan.block) {
-        const int end = begin + plan.block < count ? begin + plan.block : count;
+        const int end = smaller(begin + plan.block, count);
         Step step{1, 1};
         if (plan.encoding == Encoding::Codes) {
           step.size = group_scales[(first + begin) / plan.group_size];
@@ -125,7 +124,7 @@ class Encoder {
                   (begin >> __builtin_ctz(span));
     for (int k = begin; k < end; ++terms) {
       Words sum{};
-      for (const int span_end = k + span < end ? k + span : end; k < span_end; k += kLanes) {
+      for (const int span_end = smaller(k + span, end); k < span_end; k += kLanes) {
         const auto inputs = load_unaligned<Floats>(values + k);
         std::byte* out = record + int64_t{k} * operand_bytes(kOperand);
         if constexpr (kOperand == Operand::F32) {

@@ -17,10 +17,9 @@ SPRAT_INLINE Vector opaque(Vector value) {
 template <class Isa>
 void read_memory(const std::byte* memory, size_t bytes) {
   using Words = typename Isa::Words;
-  constexpr size_t kDistance = 4096;
   Words seen{};
   for (size_t line = 0; line + kCacheLine <= bytes; line += kCacheLine) {
-    if (line + kDistance < bytes) __builtin_prefetch(memory + line + kDistance);
+    prefetch_line(reinterpret_cast<uintptr_t>(memory + line) + kPrefetchDistance);
     for (size_t offset = 0; offset < kCacheLine; offset += sizeof(Words)) {
       seen |= load_unaligned<Words>(memory + line + offset);
     }

@@ -51,15 +51,27 @@ struct Rows {
     using Type = InputFormat::Type;
     const bool grouped = format.scaling == InputFormat::Scaling::PerGroup;
     const int64_t group_size = grouped ? format.group_size : columns;
-    for (int64_t first = 0; first < columns; first += group_size) {
+    const bool rescales = group_scales == nullptr;
+    Grids grids;
+    InputGrid grid{};
+    int64_t group_end = 0;
+    for (int64_t first = 0; first < columns; first += kBatch) {
+      const int64_t end = smaller(first + kBatch, columns);
+      for (int64_t k = first; k < end; k = smaller(group_end, end)) {
+        if (k == group_end) {
+          group_end = smaller(k + group_size, columns);
+          grid = grid_of(format, row + k, group_end - k);
+          if (!rescales) *group_scales++ = grid.scale;
+        }
+        for (int64_t i = k; i < smaller(group_end, end); i += kLanes) {
+          Isa::store(Isa::splat(grid.scale), grids.scales + (i - first));
+          Isa::store(Isa::splat(grid.zero_point), grids.zero_points + (i - first));
+        }
+      }
       float* values = row + first;
-      const int64_t count = first + group_size < columns ? group_size : columns - first;
-      const InputGrid grid = grid_of(format, values, count);
-      const float factor = group_scales == nullptr ? grid.scale : 1;
-      if (group_scales != nullptr) *group_scales++ = grid.scale;
-      if (format.type == Type::Int8) round_group<Type::Int8>(grid, factor, count, values);
-      if (format.type == Type::E4M3) round_group<Type::E4M3>(grid, factor, count, values);
-      if (format.type == Type::E2M1) round_group<Type::E2M1>(grid, factor, count, values);
+      if (format.type == Type::Int8) round_batch<Type::Int8>(grids, rescales, end - first, values);
+      if (format.type == Type::E4M3) round_batch<Type::E4M3>(grids, rescales, end - first, values);
+      if (format.type == Type::E2M1) round_batch<Type::E2M1>(grids, rescales, end - first, values);
     }
   }
 
@@ -72,33 +84,46 @@ struct Rows {
   }
 
  private:
+  /// The grid of each value in a batch, so that rounding vectorizes however short the groups are.
+  /// Filling it may overshoot by a vector.
+  static constexpr int64_t kBatch = 256;
+  struct alignas(kCacheLine) Grids {
+    float scales[kBatch + kLanes];
+    float zero_points[kBatch + kLanes];
+  };
+
   /// The scale is NaN if any value is not finite, which makes all of the token's outputs NaN.
   SPRAT_INLINE static InputGrid grid_of(const InputFormat& format, const float* values,
                                         int64_t count) {
-    // Positive floats order as signed integers do, and negative ones as unsigned integers.
-    int32_t highest = 0;
-    uint32_t lowest = 0x80000000;
-#pragma omp simd simdlen(kLanes) reduction(max : highest, lowest)
-    for (int64_t k = 0; k < count; ++k) {
-      const auto bits = bits_as<uint32_t>(values[k]);
-      highest = static_cast<int32_t>(bits) > highest ? static_cast<int32_t>(bits) : highest;
-      lowest = bits > lowest ? bits : lowest;
+    // Negative floats order as unsigned integers do, above all positive ones. Flipping the sign
+    // does the same for positive floats.
+    constexpr uint32_t kSign = 0x80000000;
+    Words lows = Isa::splat(kSign);
+    Words highs = lows;
+    for (int64_t k = 0; k + kLanes <= count; k += kLanes) {
+      lows = Isa::max(lows, load_unaligned<Words>(values + k));
+      highs = Isa::max(highs, load_unaligned<Words>(values + k) ^ kSign);
     }
-    if (static_cast<uint32_t>(highest) >= kInfinityBits || (lowest << 1 >> 1) >= kInfinityBits) {
+    for (int64_t k = count - count % kLanes; k < count; ++k) {
+      lows = Isa::max(lows, Isa::splat(bits_as<uint32_t>(values[k])));
+      highs = Isa::max(highs, Isa::splat(bits_as<uint32_t>(values[k]) ^ kSign));
+    }
+    const uint32_t lowest = Isa::largest_lane(lows);
+    const uint32_t highest = Isa::largest_lane(highs) ^ kSign;
+    if (highest >= kInfinityBits || (lowest ^ kSign) >= kInfinityBits) {
       return {__builtin_nanf(""), 0};
     }
     return input_grid(format, bits_as<float>(lowest), bits_as<float>(highest));
   }
 
   template <InputFormat::Type kType>
-  static void round_group(InputGrid grid, float factor, int64_t count, float* values) {
-    int64_t k = 0;
-    for (; k + kLanes <= count; k += kLanes) {
-      for (int i = 0; i < kLanes; ++i) {
-        values[k + i] = round_input(kType, grid, values[k + i]) * factor;
-      }
+  static void round_batch(const Grids& grids, bool rescales, int64_t count,
+                          float* __restrict values) {
+    for (int64_t k = 0; k < count; ++k) {
+      const float scale = grids.scales[k];
+      values[k] =
+          round_input(kType, {scale, grids.zero_points[k]}, values[k]) * (rescales ? scale : 1);
     }
-    for (; k < count; ++k) values[k] = round_input(kType, grid, values[k]) * factor;
   }
 
   template <DType kType>

@@ -14,13 +14,14 @@ class Tile {
   /// A `TileKernel`.
   static void multiply(const Chunk& chunk, const std::byte* records, float* sums, uintptr_t ahead) {
     const int step = ceil_div(chunk.prefetch_step, kPanelRows / kRows);
+    auto next_records = reinterpret_cast<uintptr_t>(records) + kTokens * kRecordBytes;
     for (int row = 0; row < kPanelRows; row += kRows) {
       const std::byte* header = chunk.header;
       const std::byte* words = chunk.words + row * kWordBytes;
       const std::byte* inputs = records;
       const std::byte* terms = records + terms_offset(kOperand);
       for (int column = 0; column < chunk.columns; terms += sizeof(SpanTerms)) {
-        column = column + chunk.span < chunk.columns ? column + chunk.span : chunk.columns;
+        column = smaller(column + chunk.span, chunk.columns);
         const std::byte* inputs_end = records + column * operand_bytes(kOperand);
         Partial partial[kChains] = {};
         if constexpr (Arithmetic::kSumsAreIntegers) {
@@ -28,6 +29,10 @@ class Tile {
         }
         do {
           prefetch(ahead);
+          if constexpr (kNextRecordsStep != 0) {
+            prefetch_line(next_records);
+            next_records += kNextRecordsStep;
+          }
           add_products(words, inputs, partial);
           ahead += step;
           words += kSliceBytes;
@@ -59,6 +64,14 @@ class Tile {
   static constexpr int kChains =
       kTokens == 1 && kParts > 1 && Arithmetic::kSumsAreIntegers&& Isa::kRegisters > 16 ? 2 : 1;
 
+  /// Tiles that do not decode serve many tokens, whose records outgrow the second-level cache. Each
+  /// turn of the inner loop fetches this many bytes of the next tile's.
+  static constexpr int kNextRecordsStep =
+      kParts == 1 && kTokens > 3
+          ? ceil_div<int>(kTokens * kRecordBytes,
+                          terms_offset(kOperand) / kWordBytes * kPanelRows / kRows)
+          : 0;
+
   using Partial = typename Arithmetic::Sums[kTokens][kVectors];
 
   template <class Body>
@@ -74,8 +87,7 @@ class Tile {
   SPRAT_INLINE static void prefetch(uintptr_t address) {
 #pragma GCC unroll 8
     for (int offset = 0; offset <= kRows * kWordBytes; offset += kCacheLine) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the weights
-      __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
+      prefetch_line(address + offset);
     }
   }
 

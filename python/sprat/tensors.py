@@ -1,5 +1,9 @@
 """Passes tensors between torch and the extension."""
 
+import math
+import mmap
+from collections.abc import Callable, Sequence
+
 import torch
 from torch.utils.dlpack import to_dlpack
 
@@ -41,8 +45,20 @@ def dtype_of(stored: _core.Tensor) -> torch.dtype:
     return dtype
 
 
-def copy_of(stored: _core.Tensor) -> torch.Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def temporary(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Memory that returns to the system. Freed between packed layers, malloc's would stay."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+def copy_of(
+    stored: _core.Tensor, allocate: Callable[[Sequence[int], torch.dtype], torch.Tensor] = empty
+) -> torch.Tensor:
     """A stored tensor in memory of its own, because a checkpoint's mapping is read-only."""
-    tensor = torch.empty(stored.shape, dtype=dtype_of(stored), device="cpu")
+    tensor = allocate(stored.shape, dtype_of(stored))
     stored.copy_to(to_dlpack(tensor))
     return tensor

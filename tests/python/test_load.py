@@ -239,17 +239,21 @@ print(json.dumps([resident("VmHWM") - before, model.get_memory_footprint()]))
 
 @pytest.mark.slow
 @pytest.mark.rss
-def test_loading_peaks_near_the_final_size(saved, tmp_path):
-    config = transformers.LlamaConfig(
-        vocab_size=2048, hidden_size=768, intermediate_size=2048, num_hidden_layers=12
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_loading_peaks_near_the_final_size(saved, tmp_path, model_type):
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12}
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=2048, num_hidden_layers=12, **sizes
     )
     with torch.device("meta"):
         dense = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for parameter in dense.to_empty(device="cpu").requires_grad_(False).parameters():
         parameter.fill_(0.5)
     dense.save_pretrained(tmp_path)
-    layer_bytes = sum(parameter.nbytes for parameter in dense.model.layers[0].parameters())
+    dense_bytes = dense.get_memory_footprint()
 
-    peak, final = json.loads(run_python("-c", _MEASURE_PEAK, saved("llama"), tmp_path).stdout)
-    assert final < 0.35 * dense.get_memory_footprint()
-    assert peak <= 1.1 * final + layer_bytes
+    result = run_python("-c", _MEASURE_PEAK, saved(model_type), tmp_path)
+    assert result.returncode == 0, result.stderr
+    peak, final = json.loads(result.stdout)
+    assert final < 0.35 * dense_bytes
+    assert peak <= 1.1 * final + dense_bytes / 12

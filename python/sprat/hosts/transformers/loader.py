@@ -17,10 +17,9 @@ from sprat.hosts.transformers.host_model import load_host_model
 from sprat.hosts.transformers.plan import Layer, Plan
 from sprat.hosts.transformers.policy import reason_to_keep
 from sprat.hosts.transformers.skeleton import build_skeleton, checked_dtype
+from sprat.hosts.transformers.weights import weight_of
 from sprat.hub import ModelFiles
 from sprat.linear import Linear
-from sprat.tensors import copy_of, dtype_of, native_matrix
-from sprat.weight import Weight
 
 _log = logging.getLogger("sprat")
 
@@ -128,44 +127,13 @@ class Loader:
             kept = reason_to_keep(layer, self.skeleton)
             reason, scheme = kept or "quantized at load", None if kept else self._scheme
 
-        if layer.quantized is not None:
-            weight = checkpoint.weight(layer.quantized)
-        elif layer.plain is not None:
-            weight = _read_plain(checkpoint, layer.plain, layer.is_transposed, matrix.dtype, scheme)
-        else:
-            derived = native_matrix(matrix.T if layer.is_transposed else matrix, layer.path)
-            weight = Weight(_as_weight(derived, scheme))
-
+        weight = weight_of(layer, matrix, checkpoint, scheme)
         bias = dict(module.named_parameters()).get("bias")
         packed = Linear(weight, bias, self.device, self._activations).to(matrix.dtype)
         model.set_submodule(layer.path, packed.eval())
         model.all_tied_weights_keys.pop(f"{layer.path}.weight", None)
         _log.info("%s: %s (%s)", layer.path, weight.scheme, reason)
         return LayerReport(weight.scheme, reason)
-
-
-def _as_weight(matrix: _core.Tensor, scheme: str | None) -> _core.Weight:
-    return _core.Weight.plain(matrix) if scheme is None else _core.quantize(matrix, scheme)
-
-
-def _read_plain(
-    checkpoint: Checkpoint, name: str, is_transposed: bool, dtype: torch.dtype, scheme: str | None
-) -> Weight:
-    """A stored matrix, straight from its file unless it must be transposed or narrowed."""
-
-    def read() -> _core.Weight:
-        stored = checkpoint.native.tensor(name)
-        stored_type = dtype_of(stored)
-        widest = dtype if scheme is None else torch.float32
-        if is_transposed or stored_type.itemsize > widest.itemsize:
-            matrix = copy_of(stored)
-            checkpoint.native.release_pages()
-            if stored_type.itemsize > widest.itemsize:
-                matrix = matrix.to(widest)
-            stored = native_matrix(matrix.T if is_transposed else matrix, name)
-        return _as_weight(stored, scheme)
-
-    return Weight.read(read)
 
 
 def load(

@@ -26,6 +26,7 @@ class Layer:
     is_transposed: bool  #: The module holds [inputs, outputs], as GPT-2's Conv1D does.
     quantized: str | None = None  #: The checkpoint's module, if it is stored quantized.
     plain: str | None = None  #: Its tensor otherwise; None if transformers derives the matrix.
+    is_loaded: bool = False  #: transformers loads that tensor too, for a tied embedding.
 
 
 class StandIn(NamedTuple):
@@ -120,6 +121,7 @@ class Plan:
                         self.layers[key].quantized = partner.quantized
                     else:
                         self.layers[key].plain = self._stored_as[stored[0]]
+                        self.layers[key].is_loaded = partner is None
             if any(key not in self.layers for key in keys):
                 # An embedding must never be tied to a stand-in.
                 for key in filter(self.layers.__contains__, stored):

@@ -48,9 +48,9 @@ class ModelFiles:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
-        class Silent(tqdm):  # type: ignore[misc]
+        class Silent(tqdm):
             def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | {"disable": True})
+                super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         with explained(f"{self.name} is not a folder, and cannot be fetched from the hub"):
             folder = snapshot_download(

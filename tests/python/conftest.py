@@ -34,9 +34,10 @@ def pytest_collection_modifyitems(items):
     """The slowest tests start first, so that with several workers they end with the rest."""
     slow = [item for item in items if item.get_closest_marker("slow")]
     quick = [item for item in items if item not in slow]
-    # pytest-xdist deals out consecutive tests, so the slow ones are kept apart.
+    # pytest-xdist first deals each worker a quarter of its share, in order.
+    hand = len(items) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) // 4
     for number, item in enumerate(slow):
-        quick.insert(2 * number, item)
+        quick.insert(number * hand, item)
     items[:] = quick
 
 

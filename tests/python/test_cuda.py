@@ -1,5 +1,7 @@
 """Streams, graphs and moves between devices. Collected only where there is a GPU."""
 
+import gc
+
 import pytest
 import torch
 
@@ -51,6 +53,7 @@ def test_runs_on_the_current_stream():
 
 
 def test_packed_memory_is_torchs():
+    gc.collect()
     before = torch.cuda.memory_allocated()
     layer = make_chain("int4-g128")[0]
     assert all(buffer.is_cuda for buffer in layer.buffers())

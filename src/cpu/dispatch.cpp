@@ -45,8 +45,11 @@ const KernelSet& choose_kernels() {
   if (rank_of(cap) == kCaps.size()) {
     fail("SPRAT_ISA is '{}', needed scalar, avx2, avx512, amx or neon", cap);
   }
-  return *std::find_if(sets.rbegin(), sets.rend(),
-                       [&](const KernelSet& set) { return rank_of(set.name) <= rank_of(cap); });
+  const KernelSet* best = &sets.front();
+  for (const KernelSet& set : sets) {
+    if (rank_of(set.name) <= rank_of(cap)) best = &set;
+  }
+  return *best;
 }
 
 }  // namespace sprat::cpu

@@ -49,10 +49,15 @@ struct Avx2 : Vectors<32> {
     return words(_mm256_shuffle_epi8(entries, raw(indices)));
   }
 
-  SPRAT_INLINE static Floats widen_f16(Words pairs, int half) {
-    const __m256i sorted = sort_halves(pairs);
-    return _mm256_cvtph_ps(half == 0 ? _mm256_castsi256_si128(sorted)
-                                     : _mm256_extracti128_si256(sorted, 1));
+  /// The lanes' low halves, then their high halves.
+  SPRAT_INLINE static Words sort_halves(Words pairs) {
+    const __m256i order = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    return words(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(raw(pairs), order), 0b11'01'10'00));
+  }
+  SPRAT_INLINE static Floats widen_f16(Words sorted, int half) {
+    return _mm256_cvtph_ps(half == 0 ? _mm256_castsi256_si128(raw(sorted))
+                                     : _mm256_extracti128_si256(raw(sorted), 1));
   }
 
   SPRAT_INLINE static Words load_u8(const void* source) {
@@ -71,11 +76,11 @@ struct Avx2 : Vectors<32> {
   }
 
   SPRAT_INLINE static void store_u8(Words values, void* out) {
-    const __m128i halves = _mm256_castsi256_si128(sort_halves(values & 0xFF));
+    const __m128i halves = _mm256_castsi256_si128(raw(sort_halves(values & 0xFF)));
     _mm_storeu_si64(out, _mm_packus_epi16(halves, halves));
   }
   SPRAT_INLINE static void store_u16(Words values, void* out) {
-    store(_mm256_castsi256_si128(sort_halves(values)), out);
+    store(_mm256_castsi256_si128(raw(sort_halves(values))), out);
   }
   SPRAT_INLINE static void store_f16(Floats values, void* out) {
     store(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), out);
@@ -84,13 +89,6 @@ struct Avx2 : Vectors<32> {
  private:
   SPRAT_INLINE static __m256i raw(Words vector) { return reinterpret_cast<__m256i>(vector); }
   SPRAT_INLINE static Words words(__m256i vector) { return reinterpret_cast<Words>(vector); }
-
-  /// The lanes' low halves, then their high halves.
-  SPRAT_INLINE static __m256i sort_halves(Words pairs) {
-    const __m256i order = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-    return _mm256_permute4x64_epi64(_mm256_shuffle_epi8(raw(pairs), order), 0b11'01'10'00);
-  }
 };
 
 }  // namespace sprat::cpu

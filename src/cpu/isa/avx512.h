@@ -49,13 +49,14 @@ struct Avx512 : Vectors<64> {
     return words(_mm512_shuffle_epi8(entries, raw(indices)));
   }
 
-  SPRAT_INLINE static Floats widen_f16(Words pairs, int half) {
+  SPRAT_INLINE static Words sort_halves(Words pairs) {
     constexpr Halves kLowThenHigh = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                      1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-    const __m512i sorted =
-        _mm512_permutexvar_epi16(reinterpret_cast<__m512i>(kLowThenHigh), raw(pairs));
-    return _mm512_cvtph_ps(half == 0 ? _mm512_castsi512_si256(sorted)
-                                     : _mm512_extracti64x4_epi64(sorted, 1));
+    return words(_mm512_permutexvar_epi16(reinterpret_cast<__m512i>(kLowThenHigh), raw(pairs)));
+  }
+  SPRAT_INLINE static Floats widen_f16(Words sorted, int half) {
+    return _mm512_cvtph_ps(half == 0 ? _mm512_castsi512_si256(raw(sorted))
+                                     : _mm512_extracti64x4_epi64(raw(sorted), 1));
   }
 
   SPRAT_INLINE static Words load_u8(const void* source) {

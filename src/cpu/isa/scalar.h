@@ -47,7 +47,10 @@ struct Scalar : Vectors<16> {
                  entries(indices[3])};
   }
 
-  /// The low (0) or high (1) half of each lane, read as fp16.
+  /// Moves the 16-bit halves of all lanes to wherever `widen_f16` wants them.
+  SPRAT_INLINE static Words sort_halves(Words pairs) { return pairs; }
+
+  /// What was the low (0) or high (1) half of each lane before `sort_halves`, read as fp16.
   SPRAT_INLINE static Floats widen_f16(Words pairs, int half) {
     const Words codes = half == 0 ? pairs << 16 : pairs;
     const auto magnitude = reinterpret_cast<Ints>(codes >> 3 & 0x0FFFE000);

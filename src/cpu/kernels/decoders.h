@@ -2,7 +2,8 @@
 
 // A decoder turns a vector of words into vectors of operands, exactly and within each lane. A word
 // of `kColumns` codes yields as many parts as it takes lanes to hold them. A code's value is
-// (operand - kZero) * kFactor.
+// (operand - kZero) * kFactor. Operands wider than a byte take each four quantized codes in the
+// order 0, 2, 1, 3, which needs no shuffle; the inputs are reordered to match.
 
 #include "cpu/kernel_set.h"
 
@@ -91,7 +92,8 @@ struct PlainDecoder : FloatCodes<32 / bits_of(kCode)> {
   static constexpr int kExpandFrom = kExpandCheapFrom;
 
   SPRAT_INLINE static Words part(Words words, int index) {
-    if constexpr (kCode == Code::F16) return reinterpret_cast<Words>(Isa::widen_f16(words, index));
+    if constexpr (kCode == Code::F16)
+      return reinterpret_cast<Words>(Isa::widen_f16(Isa::sort_halves(words), index));
     if constexpr (kCode == Code::F32 || kOperand == Operand::BF16) return words;
     return index == 0 ? words << 16 : words & 0xFFFF0000;
   }
@@ -105,9 +107,10 @@ struct E4m3ToF32 : FloatCodes<4> {
   static constexpr float kFactor = 256;
 
   SPRAT_INLINE static Words part(Words words, int index) {
-    const auto high = reinterpret_cast<typename Isa::Shorts>(index % 2 == 0 ? words << 8 : words);
-    const Words pairs = reinterpret_cast<Words>(high >> 1) & 0xBF80BF80;
-    return reinterpret_cast<Words>(Isa::widen_f16(pairs, index / 2));
+    const Words sorted = Isa::sort_halves(words);
+    const auto high = reinterpret_cast<typename Isa::Shorts>(index < 2 ? sorted << 8 : sorted);
+    const Words halves = reinterpret_cast<Words>(high >> 1) & 0xBF80BF80;
+    return reinterpret_cast<Words>(Isa::widen_f16(halves, index % 2));
   }
 };
 

@@ -119,28 +119,26 @@ class Encoder {
   SPRAT_INLINE static void write(const InputPlan& plan, const float* values, int begin, int end,
                                  Step step, std::byte* record) {
     const int span = plan.span;
-    const bool interleave = plan.interleave;
+    const bool interleave = kOperand != Operand::Int8 && plan.interleave;
     auto* terms = reinterpret_cast<SpanTerms*>(record + terms_offset(kOperand)) +
                   (begin >> __builtin_ctz(span));
     for (int k = begin; k < end; ++terms) {
       Words sum{};
       for (const int span_end = smaller(k + span, end); k < span_end; k += kLanes) {
-        const auto inputs = load_unaligned<Floats>(values + k);
-        std::byte* out = record + int64_t{k} * operand_bytes(kOperand);
+        auto bits = load_unaligned<Words>(values + k);
+        if (interleave) bits = Isa::interleave(bits);
+        const auto inputs = reinterpret_cast<Floats>(bits);
+        std::byte* out = record + k * operand_bytes(kOperand);
         if constexpr (kOperand == Operand::F32) {
           Isa::store(inputs, out);
         } else if constexpr (kOperand == Operand::BF16) {
-          const Words codes = Rows<Isa>::to_bf16(inputs);
-          Isa::store_u16(interleave ? Isa::interleave(codes) : codes, out);
+          Isa::store_u16(Rows<Isa>::to_bf16(inputs), out);
         } else {
           const Words codes = reinterpret_cast<Words>(inputs * step.inverse + kRounder) -
                               bits_as<uint32_t>(kRounder);
           sum += codes;
-          if constexpr (kOperand == Operand::Int8) {
-            Isa::store_u8(codes, out);
-          } else {
-            Isa::store_u16(Isa::interleave(codes), out);
-          }
+          if constexpr (kOperand == Operand::Int8) Isa::store_u8(codes, out);
+          if constexpr (kOperand == Operand::Int16) Isa::store_u16(codes, out);
         }
       }
       *terms = {step.size, 0 - Isa::sum_of_lanes(sum) * plan.zero};

@@ -41,8 +41,10 @@ Multiplier& add_multiplier(KernelSet& set) {
   } else {
     add_tiles<Isa, kOperand, Decoder, Isa::kDecodingTokens>(multiplier.stored);
     multiplier.expand = expand<Isa, kOperand, Decoder>;
-    // Few registers make thin tiles, which decode more often.
-    multiplier.expand_from = Isa::kRegisters > 16 ? Decoder::kExpandFrom : kExpandCostlyFrom;
+    // With few registers, decoding spills them, so it is never cheap for long.
+    multiplier.expand_from = Decoder::kExpandFrom;
+    if (Isa::kRegisters <= 16)
+      multiplier.expand_from = smaller(Decoder::kExpandFrom, 3 * Isa::kDecodingTokens + 1);
   }
   return multiplier;
 }

@@ -19,12 +19,12 @@ TEST_P(Accuracy, AnySchemeShapeSliceAndModeMatchesTheReference) {
   for (int seed = 0; seed < 1200; ++seed) {
     Dice dice(seed);
     const Scheme scheme = any_scheme(dice);
-    const int64_t rows = dice.pick<int64_t>({dice.roll(1, 70), 64, dice.roll(65, 200)});
-    const int64_t columns = dice.pick<int64_t>({dice.roll(1, 40), 256, dice.roll(41, 700)});
+    const auto rows = dice.pick<int64_t>({dice.roll(1, 70), 64, dice.roll(65, 200)});
+    const auto columns = dice.pick<int64_t>({dice.roll(1, 40), 256, dice.roll(41, 700)});
     Weight weight =
         random_weight(dice, scheme, rows, columns, {.input_scales = dice.roll(0, 3) == 0});
     if (dice.flip()) weight = weight.slice(dice.range(rows), dice.range(columns));
-    const int64_t tokens = dice.pick<int64_t>({1, dice.roll(2, 7), dice.roll(8, 70)});
+    const auto tokens = dice.pick<int64_t>({1, dice.roll(2, 7), dice.roll(8, 70)});
     const DType dtype = any_activation_type(dice);
     const Matrix x =
         random_input(dice, dtype, tokens, weight.columns(), {.gap = dice.pick({0, 5})});

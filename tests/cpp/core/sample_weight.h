@@ -2,48 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
-#include <random>
 #include <vector>
 
 #include "core/row_major_codes.h"
 #include "core/small_floats.h"
 #include "sprat/weight.h"
+#include "support/weights.h"
 
 namespace sprat::core_test {
 
-/// A seeded source of integers.
-class Dice {
- public:
-  explicit Dice(int seed) : engine_(seed) {}
-
-  /// In [lowest, highest].
-  int64_t roll(int64_t lowest, int64_t highest) {
-    return lowest + static_cast<int64_t>(engine_() % (highest - lowest + 1));
-  }
-  bool flip() { return roll(0, 1) == 1; }
-  template <class T>
-  T pick(std::initializer_list<T> choices) {
-    return std::data(choices)[roll(0, std::ssize(choices) - 1)];
-  }
-  /// A non-empty range inside [0, extent).
-  Range range(int64_t extent) {
-    const int64_t begin = roll(0, extent - 1);
-    return {begin, roll(begin + 1, extent)};
-  }
-  template <class T>
-  void shuffle(std::vector<T>& values) {
-    std::ranges::shuffle(values, engine_);
-  }
-
- private:
-  std::mt19937_64 engine_;
-};
-
-inline std::shared_ptr<const CodeSource> byte_codes(std::vector<uint8_t> codes, int64_t columns) {
-  const int64_t rows = std::ssize(codes) / columns;
-  return row_major_codes(Tensor::owning(DType::U8, {rows, columns}, std::move(codes)),
-                         {.bits = 8, .row_bytes = columns});
-}
+using test::byte_codes;
+using test::Dice;
 
 inline float value_of(Code code, uint8_t stored) {
   if (code == Code::E4M3) return e4m3_to_float(stored);

@@ -10,7 +10,7 @@ if(have_nvcc)
   set(have_nvcc ON)
 endif()
 option(SPRAT_CUDA "Build the CUDA kernels" ${have_nvcc})
-option(SPRAT_PYTHON "Build the Python extension" ${SKBUILD})
+option(SPRAT_PYTHON "Build the Python extension" OFF)
 option(SPRAT_TESTS "Build the tests, examples and benchmarks" OFF)
 option(SPRAT_WERROR "Treat warnings as errors" OFF)
 

@@ -41,6 +41,7 @@ class Row(NamedTuple):
 HEADER = (
     f"{'scheme':<16}{'N x K':>12}{'tokens':>7}  {'activations':<14}{'sprat us':>10}{'foreign':>9}"
     f"  {'best peer':<11}{'peer us':>10}{'speedup':>8}{'limit us':>10}{'share':>6}{'error':>9}"
+    "  all peers"
 )
 
 
@@ -50,7 +51,7 @@ def line(row: Row) -> str:
         f"{row.scheme:<16}{row.shape:>12}{row.tokens:>7}  {row.activations:<14}"
         f"{row.sprat_us:>10.1f}{foreign:>9}  {row.peer:<11}{row.peer_us:>10.1f}"
         f"{row.speedup:>7.2f}x{row.limit_us:>10.1f}{row.share:>6.0%}{row.error:>9.1e}"
-        f"{'' if row.is_right else '  WRONG'}"
+        f"{'' if row.is_right else ' WRONG'}  {row.all_peers_us}"
     )
 
 
@@ -108,7 +109,7 @@ def measure(
         error=error,
         is_right=error <= (2e-2 if launch.activations == "int8" else 5e-3),
         kernel=launch.kernel,
-        all_peers_us=" ".join(f"{name}={value:.2f}" for name, value in micros.items()),
+        all_peers_us=" ".join(f"{name}={value:.1f}" for name, value in micros.items()),
     )
 
 

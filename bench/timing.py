@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -41,7 +42,10 @@ class CpuTimer:
 
     def __init__(self, rounds: int) -> None:
         self._rounds = rounds
-        self._memory = torch.ones(self.footprint, dtype=torch.uint8)
+        # In huge pages, like packed weights: small ones would lower the limit.
+        pages = mmap.mmap(-1, self.footprint, mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = torch.frombuffer(pages, dtype=torch.uint8).fill_(1)
 
     def describe(self) -> str:
         return (

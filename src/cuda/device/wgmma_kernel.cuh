@@ -354,24 +354,23 @@ __global__ void __launch_bounds__(WgmmaSchedule::kThreads,
   }
 }
 
-template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kTokens>
-Kernel wgmma_entry() {
-  return {Family::Wgmma,
-          kOperand,
-          {kWarpTiles, WgmmaSchedule::kConsumerWarps, kTokens},
-          reinterpret_cast<const void*>(wgmma_kernel<kFormatIndex, kOperand, kWarpTiles, kTokens>)};
+template <int kFormatIndex, Operand kOperand, int kWarpTiles, int... kTokens>
+void add_wgmma_tiles(std::vector<Kernel>& kernels) {
+  (kernels.push_back(
+       {Family::Wgmma,
+        kOperand,
+        {kWarpTiles, WgmmaSchedule::kConsumerWarps, kTokens},
+        reinterpret_cast<const void*>(wgmma_kernel<kFormatIndex, kOperand, kWarpTiles, kTokens>)}),
+   ...);
 }
 
 template <int kFormatIndex, Operand kOperand>
 void add_wgmma_kernels(std::vector<Kernel>& kernels) {
   if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
-    kernels.insert(kernels.end(), {wgmma_entry<kFormatIndex, kOperand, 1, 32>(),
-                                   wgmma_entry<kFormatIndex, kOperand, 1, 64>(),
-                                   wgmma_entry<kFormatIndex, kOperand, 1, 128>(),
-                                   wgmma_entry<kFormatIndex, kOperand, 2, 64>(),
-                                   wgmma_entry<kFormatIndex, kOperand, 2, 128>()});
+    add_wgmma_tiles<kFormatIndex, kOperand, 1, 32, 64, 128>(kernels);
+    add_wgmma_tiles<kFormatIndex, kOperand, 2, 64, 128>(kernels);
     if constexpr (kOperand != Operand::E4M3) {  // Its two sets of sums would not fit.
-      kernels.push_back(wgmma_entry<kFormatIndex, kOperand, 1, 256>());
+      add_wgmma_tiles<kFormatIndex, kOperand, 1, 256>(kernels);
     }
   }
 }

@@ -1,6 +1,5 @@
 sprat_test(cpu
   accuracy_test.cpp
-  contract_test.cpp
   dispatch_test.cpp
   pack_test.cpp
   prepare_test.cpp)

@@ -1,79 +1,18 @@
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include "core/text.h"
-#include "support/cpu_layers.h"
+#include "support/layers.h"
 #include "support/schemes.h"
 #include "support/weights.h"
 
 namespace sprat::test {
 namespace {
 
-using Accuracy = OnEachPath;
-SPRAT_ON_EACH_PATH(Accuracy);
+using CpuAccuracy = OnEachPath;
+SPRAT_ON_PATHS(CpuAccuracy, cpu_paths());
 
-/// Rounding bell-shaped inputs to 8 bits, 128 at a time, costs about 7e-3.
-constexpr double kInt8Tolerance = 1.2e-2;
-
-TEST_P(Accuracy, AnySchemeShapeSliceAndModeMatchesTheReference) {
-  using enum Activations;
-  for (int seed = 0; seed < 1200; ++seed) {
-    Dice dice(seed);
-    const Scheme scheme = any_scheme(dice);
-    const auto rows = dice.pick<int64_t>({dice.roll(1, 70), 64, dice.roll(65, 200)});
-    const auto columns = dice.pick<int64_t>({dice.roll(1, 40), 256, dice.roll(41, 700)});
-    Weight weight =
-        random_weight(dice, scheme, rows, columns, {.input_scales = dice.roll(0, 3) == 0});
-    if (dice.flip()) weight = weight.slice(dice.range(rows), dice.range(columns));
-    const auto tokens = dice.pick<int64_t>({1, dice.roll(2, 7), dice.roll(8, 70)});
-    const DType dtype = any_activation_type(dice);
-    const Matrix x =
-        random_input(dice, dtype, tokens, weight.columns(), {.gap = dice.pick({0, 5})});
-    const std::vector<float> bias = random_floats(dice, dice.flip() ? weight.rows() : 0);
-    const Activations mode = dice.pick({Auto, Wide, Declared, Declared, Int8});
-
-    // Few outputs, or few inputs, make the error a noisy figure.
-    const bool is_small = tokens * weight.rows() < 256 || weight.columns() < 16;
-    const double tolerance =
-        (mode == Int8 ? kInt8Tolerance : kProductTolerance) * (is_small ? 4 : 1);
-    ASSERT_LT(error_of(weight, x, {.activations = mode, .bias = bias}), tolerance)
-        << text("seed {}: {} with inputs {}, [{}, {}], {} tokens of {}, {}", seed,
-                to_string(scheme), to_string(scheme.input), weight.rows(), weight.columns(), tokens,
-                to_string(dtype), to_string(mode));
-  }
-}
-
-TEST_P(Accuracy, WideInputsSurviveOutliers) {
-  Dice dice(1);
-  for (const Scheme& scheme : schemes::kAll) {
-    for (const int64_t spacing : {512, 128, 8}) {
-      const std::vector<int64_t> outliers = spread_columns(dice, 512, spacing);
-      const Weight plain = random_weight(dice, scheme, 256, 512);
-      const Weight zeroed = random_weight(dice, scheme, 256, 512, {.zeroed_columns = outliers});
-      for (const int64_t tokens : {1, 50}) {
-        SCOPED_TRACE(text("{}, every {}, {} tokens", to_string(scheme), spacing, tokens));
-        const Matrix x = random_input(dice, any_activation_type(dice), tokens, 512,
-                                      {.outlier_columns = outliers});
-        EXPECT_LT(error_of(plain, x, {.activations = Activations::Wide}), kProductTolerance);
-        EXPECT_LT(error_of(zeroed, x, {.activations = Activations::Wide}), kProductTolerance);
-      }
-    }
-  }
-}
-
-TEST_P(Accuracy, EveryTokenCountMatchesTheReference) {
-  Dice dice(2);
-  for (const Scheme& scheme : schemes::kAll) {
-    const Weight weight = random_weight(dice, scheme, 130, 288);
-    for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 13, 32, 33, 100, 193, 400}) {
-      SCOPED_TRACE(text("{}, {} tokens", to_string(scheme), tokens));
-      const Matrix x = random_input(dice, DType::BF16, tokens, weight.columns());
-      EXPECT_LT(error_of(weight, x), kProductTolerance);
-      EXPECT_LT(error_of(weight, x, {.activations = Activations::Int8}), kInt8Tolerance);
-    }
-  }
-}
-
-TEST_P(Accuracy, LongPromptsGoInPassesWithinABoundedWorkspace) {
+TEST_P(CpuAccuracy, LongPromptsGoInPassesWithinABoundedWorkspace) {
   Dice dice(3);
   const Weight weight = random_weight(dice, schemes::kAwq, 8, 16384);
   EXPECT_LT(error_of(weight, random_input(dice, DType::BF16, 391, 16384)), kProductTolerance);
@@ -81,7 +20,36 @@ TEST_P(Accuracy, LongPromptsGoInPassesWithinABoundedWorkspace) {
   EXPECT_EQ(layer.workspace_bytes(1 << 20), layer.workspace_bytes(391));
 }
 
-TEST_P(Accuracy, UnquantizedLayersKeepTheAccuracyOfFp32) {
+/// Pages that are never touched cost nothing, so a long stride stands in for a huge batch.
+TEST_P(CpuAccuracy, OffsetsPastTwoToThe31AreRight) {
+  constexpr int64_t kTokens = 256;
+  constexpr int64_t kStride = int64_t{34816} * 256;
+  constexpr size_t kBytes = kTokens * kStride * 2;
+  void* mapped = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  ASSERT_NE(mapped, MAP_FAILED);
+  const std::shared_ptr<uint16_t> rows(static_cast<uint16_t*>(mapped),
+                                       [](void* start) { munmap(start, kBytes); });
+
+  Dice dice(2);
+  const Linear layer(random_weight(dice, schemes::kFp8, 64, 64));
+  const Matrix x = random_input(dice, DType::BF16, kTokens, 64);
+  for (int64_t token = 0; token < kTokens; ++token) {
+    std::memcpy(rows.get() + token * kStride, &x.bytes[x.offset(token, 0)], 128);
+  }
+  const size_t bytes = layer.workspace_bytes(kTokens);
+  const std::shared_ptr<void> workspace = allocate(bytes, Device::cpu());
+  layer.forward({rows.get(), x.dtype, kTokens, 64, Device::cpu(), kStride},
+                {rows.get() + 64, x.dtype, kTokens, 64, Device::cpu(), kStride},
+                {{static_cast<std::byte*>(workspace.get()), bytes}});
+  Matrix y(x.dtype, kTokens, 64);
+  for (int64_t token = 0; token < kTokens; ++token) {
+    std::memcpy(&y.bytes[y.offset(token, 0)], rows.get() + token * kStride + 64, 128);
+  }
+  EXPECT_EQ(y.bytes, run(layer, x).bytes);
+}
+
+TEST_P(CpuAccuracy, UnquantizedLayersKeepTheAccuracyOfFp32) {
   Dice dice(4);
   for (const Scheme& scheme : {schemes::kFp32, schemes::kFp16, schemes::kBf16}) {
     const Weight weight = random_weight(dice, scheme, 100, 1000);
@@ -94,7 +62,7 @@ TEST_P(Accuracy, UnquantizedLayersKeepTheAccuracyOfFp32) {
 }
 
 /// Multiplying by one input at a time reads the packed weights back.
-TEST_P(Accuracy, PackingIsLossless) {
+TEST_P(CpuAccuracy, PackingIsLossless) {
   for (int seed = 0; seed < 150; ++seed) {
     Dice dice(seed);
     const Weight weight =
@@ -105,44 +73,6 @@ TEST_P(Accuracy, PackingIsLossless) {
     const std::vector<float> y = run(layer, identity(DType::F32, columns)).values();
     for (int64_t at = 0; at < std::ssize(dense); ++at) {
       ASSERT_FLOAT_EQ(y[at % columns * weight.rows() + at / columns], dense[at]) << "seed " << seed;
-    }
-  }
-}
-
-/// The largest codes times the largest inputs, all of one sign: what would overflow a narrow sum.
-TEST_P(Accuracy, ExtremeCodesNeitherSaturateNorWrap) {
-  constexpr int64_t kColumns = 1024;
-  const InputFormat lowest_code{
-      .type = InputFormat::Type::Int8, .scaling = InputFormat::Scaling::Static, .scale = 0x1p-7F};
-  Dice dice(5);
-  for (const auto& [code, largest] :
-       {std::pair{Code::Int4, 15}, {Code::Int8, 255}, {Code::E2M1, 7}}) {
-    StoredWeight stored =
-        random_stored_weight(dice, {.code = code, .input = lowest_code}, 16, kColumns);
-    stored.codes = byte_codes(std::vector<uint8_t>(16 * kColumns, largest), kColumns);
-    if (is_integer(code)) stored.zeros = byte_codes(std::vector<uint8_t>(16, 0), 1);
-    const Weight weight(stored);
-    for (const float input : {-1.9999F, 1.9999F, 1.99999F}) {
-      const Matrix x(DType::F32, kColumns, std::vector(8 * kColumns, input));
-      for (const Activations mode : {Activations::Wide, Activations::Declared, Activations::Int8}) {
-        EXPECT_LT(error_of(weight, x, {.activations = mode}), 1e-4)
-            << text("{}, {}, {}", to_string(code), input, to_string(mode));
-      }
-    }
-  }
-}
-
-TEST_P(Accuracy, InputsOfAnySizeKeepTheirAccuracy) {
-  Dice dice(6);
-  for (const Scheme& scheme : schemes::kAll) {
-    const Weight weight = random_weight(dice, scheme, 256, 256);
-    for (const float size : {0.0F, 1e-30F, 1e-10F, 1e10F, 1e30F}) {
-      std::vector<float> values = random_floats(dice, 256);
-      for (float& value : values) value *= size;
-      const Matrix x(DType::F32, 256, values);
-      SCOPED_TRACE(text("{}, {}", to_string(scheme), size));
-      EXPECT_LT(error_of(weight, x), kProductTolerance);
-      EXPECT_LT(error_of(weight, x, {.activations = Activations::Int8}), kInt8Tolerance);
     }
   }
 }

@@ -5,7 +5,7 @@
 #include "core/expect_error.h"
 #include "cpu/product.h"
 #include "sprat/limits.h"
-#include "support/cpu_layers.h"
+#include "support/layers.h"
 #include "support/schemes.h"
 #include "support/weights.h"
 
@@ -36,7 +36,7 @@ TEST(Dispatch, ALayerKeepsThePathThatItWasPackedFor) {
 }
 
 using Modes = OnEachPath;
-SPRAT_ON_EACH_PATH(Modes);
+SPRAT_ON_PATHS(Modes, cpu_paths());
 
 TEST_P(Modes, DependOnlyOnTheSchemeAndTheTokenCount) {
   using enum Activations;
@@ -87,7 +87,7 @@ TEST(Dispatch, Avx512WithoutBf16RunsFp8) {
 #endif
 
 using Limits = OnEachPath;
-SPRAT_ON_EACH_PATH(Limits);
+SPRAT_ON_PATHS(Limits, cpu_paths());
 
 /// A loop that the compiler had removed would report far more than any core can do.
 TEST_P(Limits, ArePositiveAndPhysical) {

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "core/expect_error.h"
-#include "support/cpu_layers.h"
+#include "support/layers.h"
 #include "support/schemes.h"
 #include "support/weights.h"
 

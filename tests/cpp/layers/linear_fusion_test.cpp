@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "support/cpu_layers.h"
+#include "support/layers.h"
 #include "support/schemes.h"
 #include "support/weights.h"
 
@@ -8,7 +8,7 @@ namespace sprat::test {
 namespace {
 
 using Fusion = OnEachPath;
-SPRAT_ON_EACH_PATH(Fusion);
+SPRAT_ON_PATHS(Fusion, all_paths());
 
 /// Checks each part on its own, since a large one would hide a small one's error.
 void expect_parts_match(Dice& dice, std::span<const Weight> parts, Activations mode,
@@ -16,7 +16,7 @@ void expect_parts_match(Dice& dice, std::span<const Weight> parts, Activations m
   int64_t rows = 0;
   for (const Weight& part : parts) rows += part.rows();
   const std::vector<float> bias = random_floats(dice, has_bias ? rows : 0);
-  const Linear layer(parts, {.activations = mode, .bias = bias});
+  const Linear layer = layer_of(parts, {.activations = mode, .bias = bias});
   const Matrix x = random_input(dice, DType::F32, 40, layer.in_features());
   const std::vector<float> y = run(layer, x).values();
   int64_t first = 0;
@@ -55,7 +55,7 @@ TEST_P(Fusion, PartsOfOneFormatShareALaunch) {
   const Weight parts[] = {random_weight(dice, schemes::kFp8Tensor, 384, 256),
                           random_weight(dice, schemes::kBf16, 48, 256),
                           random_weight(dice, schemes::kBf16, 48, 256)};
-  const std::vector<Launch> launches = Linear(parts).launches(1);
+  const std::vector<Launch> launches = layer_of(parts).launches(1);
   ASSERT_EQ(launches.size(), 2);
   EXPECT_EQ(launches[0].outputs, (Range{0, 384}));
   EXPECT_EQ(launches[1].outputs, (Range{384, 480}));
@@ -70,7 +70,7 @@ TEST_P(Fusion, Nvfp4PartsKeepTheirOwnGlobalScales) {
     stored.row_scales = {global_scale};
     parts.emplace_back(stored);
   }
-  EXPECT_EQ(Linear(parts).launches(1).size(), 1);
+  EXPECT_EQ(layer_of(parts).launches(1).size(), 1);
   expect_parts_match(dice, parts, Activations::Wide, false);
 }
 
@@ -82,7 +82,7 @@ TEST_P(Fusion, Fp8PartsKeepTheirOwnTensorScales) {
     stored.scales = {tensor_of(DType::F32, {1}, {&scale, 1})};
     parts.emplace_back(stored);
   }
-  EXPECT_EQ(Linear(parts).launches(1).size(), 1);
+  EXPECT_EQ(layer_of(parts).launches(1).size(), 1);
   expect_parts_match(dice, parts, Activations::Declared, false);
 }
 

@@ -12,6 +12,7 @@
 #include "core/small_floats.h"
 #include "sprat/weight.h"
 #include "support/dice.h"
+#include "support/matrices.h"
 
 namespace sprat::test {
 
@@ -130,6 +131,26 @@ inline StoredWeight random_stored_weight(Dice& dice, const Scheme& scheme, int64
 inline Weight random_weight(Dice& dice, const Scheme& scheme, int64_t rows, int64_t columns,
                             const WeightOptions& options = {}) {
   return Weight(random_stored_weight(dice, scheme, rows, columns, options));
+}
+
+/// A weight whose outputs are its prepared inputs. Its groups only make the packer reorder columns.
+inline Weight identity_weight(Dice& dice, const Scheme& scheme, int64_t size, bool input_scales) {
+  StoredWeight stored =
+      random_stored_weight(dice, scheme, size, size, {.input_scales = input_scales});
+  if (scheme.code == Code::F32) {
+    stored.codes =
+        row_major_codes(tensor_of(DType::F32, {size, size}, identity(DType::F32, size).values()),
+                        {.bits = 32, .row_bytes = 4 * size});
+    return Weight(stored);
+  }
+  std::vector<uint8_t> codes(size * size, midpoint(scheme.code));
+  for (int64_t i = 0; i < size; ++i) {
+    codes[i * size + i] += scheme.code == Code::E4M3 ? float_to_e4m3(1) : 1;
+  }
+  stored.codes = byte_codes(codes, size);
+  Tensor& scales = stored.scales.tensor;
+  scales = tensor_of(scales.dtype, scales.shape, std::vector(scales.elements(), 1.0F));
+  return Weight(stored);
 }
 
 }  // namespace sprat::test

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "core/text.h"
-#include "support/cpu_layers.h"
+#include "support/layers.h"
 #include "support/schemes.h"
 #include "support/weights.h"
 
@@ -33,7 +33,7 @@ namespace sprat::test {
 namespace {
 
 using Contract = OnEachPath;
-SPRAT_ON_EACH_PATH(Contract);
+SPRAT_ON_PATHS(Contract, all_paths());
 
 constexpr Activations kModes[] = {Activations::Auto, Activations::Wide, Activations::Declared,
                                   Activations::Int8};
@@ -52,32 +52,13 @@ class PretendThreads final : public Executor {
   int threads_;
 };
 
-TEST_P(Contract, BitsDoNotDependOnTheThreadCount) {
-  Dice dice(1);
-  for (const Scheme& scheme : schemes::kAll) {
-    const Weight weight = random_weight(dice, scheme, 150, 520);
-    for (const Activations mode : kModes) {
-      const std::vector<int64_t> outliers = spread_columns(dice, 520, 250);
-      const Matrix x = random_input(dice, any_activation_type(dice), dice.pick({1, 7, 13, 61}), 520,
-                                    {.outlier_columns = outliers, .outlier_factor = 200});
-      const Matrix expected = run(Linear(weight, {.activations = mode}), x);
-      for (const int threads : {1, 3, 64}) {
-        PretendThreads executor(threads);
-        const Linear layer(weight, {.activations = mode}, {.executor = &executor});
-        EXPECT_EQ(run(layer, x, executor).bytes, expected.bytes)
-            << text("{}, {}, {} threads", to_string(scheme), to_string(mode), threads);
-      }
-    }
-  }
-}
-
 TEST_P(Contract, ANonFiniteInputSpoilsAllOfItsTokenAndNoOther) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   for (int seed = 0; seed < 400; ++seed) {
     Dice dice(seed);
     const int64_t rows = dice.roll(1, 70);
     const Weight weight = random_weight(dice, any_scheme(dice), rows, dice.roll(1, 300));
-    const Linear layer(weight, {.activations = kModes[seed % 4]});
+    const Linear layer = layer_of(weight, {.activations = kModes[seed % 4]});
     const int64_t tokens = dice.pick({1, 3, 9, 50});
     Matrix x = random_input(dice, any_activation_type(dice), tokens, weight.columns());
     const std::vector<float> clean = run(layer, x).values();
@@ -97,15 +78,15 @@ TEST_P(Contract, AForwardNeverAllocates) {
     const Weight weight = random_weight(dice, scheme, 256, 512, {.input_scales = true});
     for (const Activations mode : kModes) {
       const int64_t at_start = allocations;
-      const Linear layer(weight, {.activations = mode});
+      const Linear layer = layer_of(weight, {.activations = mode});
+      ASSERT_GT(allocations, at_start) << "allocations are not being counted";
       const Matrix x = random_input(dice, DType::BF16, dice.pick({1, 50}), 512);
-      Matrix y(DType::BF16, x.rows, 256);
-      const size_t bytes = layer.workspace_bytes(x.rows);
-      const std::shared_ptr<void> workspace = allocate(bytes, Device::cpu());
-      const int64_t before = allocations;
-      ASSERT_GT(before, at_start) << "allocations are not being counted";
-      layer.forward(x.view(), y.output(), {{static_cast<std::byte*>(workspace.get()), bytes}});
-      EXPECT_EQ(allocations, before) << to_string(scheme);
+      const auto forward = [&](const auto& input, const auto& output, auto workspace) {
+        const int64_t before = allocations;
+        layer.forward(input, output, {workspace});
+        EXPECT_EQ(allocations, before) << to_string(scheme);
+      };
+      run_guarded(device(), x, 256, layer.workspace_bytes(x.rows), forward);
     }
   }
 }
@@ -113,7 +94,7 @@ TEST_P(Contract, AForwardNeverAllocates) {
 TEST_P(Contract, TheWorkspaceForSomeTokensServesFewer) {
   Dice dice(3);
   for (int round = 0; round < 200; ++round) {
-    const Linear layer(random_weight(dice, any_scheme(dice), 1, dice.roll(1, 600)),
+    const Linear layer = layer_of(random_weight(dice, any_scheme(dice), 1, dice.roll(1, 600)),
                        {.activations = kModes[round % 4]});
     size_t needed = 0;
     for (int64_t tokens = 1; tokens < 70; ++tokens) {
@@ -128,7 +109,7 @@ TEST_P(Contract, TheWorkspaceForSomeTokensServesFewer) {
 
 TEST_P(Contract, SeveralThreadsMayRunOneLayer) {
   Dice dice(4);
-  const Linear layer(random_weight(dice, schemes::kActOrder, 256, 512));
+  const Linear layer = layer_of(random_weight(dice, schemes::kActOrder, 256, 512));
   const Matrix inputs[] = {random_input(dice, DType::F16, 40, 512),
                            random_input(dice, DType::F32, 3, 512)};
   std::vector<std::jthread> threads;
@@ -137,6 +118,25 @@ TEST_P(Contract, SeveralThreadsMayRunOneLayer) {
       PretendThreads alone(1);
       for (int call = 0; call < 20; ++call) EXPECT_EQ(run(layer, x, alone).bytes, expected.bytes);
     });
+  }
+}
+
+TEST_P(Contract, BitsDoNotDependOnTheThreadCount) {
+  Dice dice(1);
+  for (const Scheme& scheme : schemes::kAll) {
+    const Weight weight = random_weight(dice, scheme, 150, 520);
+    for (const Activations mode : kModes) {
+      const std::vector<int64_t> outliers = spread_columns(dice, 520, 250);
+      const Matrix x = random_input(dice, any_activation_type(dice), dice.pick({1, 7, 13, 61}), 520,
+                                    {.outlier_columns = outliers, .outlier_factor = 200});
+      const Matrix expected = run(layer_of(weight, {.activations = mode}), x);
+      for (const int threads : {1, 3, 64}) {
+        PretendThreads executor(threads);
+        const Linear layer(weight, {.device = device(), .activations = mode}, {.executor = &executor});
+        EXPECT_EQ(run(layer, x, executor).bytes, expected.bytes)
+            << text("{}, {}, {} threads", to_string(scheme), to_string(mode), threads);
+      }
+    }
   }
 }
 

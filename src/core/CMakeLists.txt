@@ -4,6 +4,7 @@ sprat_component(core
   convert.cpp
   names.cpp
   openmp_executor.cpp
+  packed_segment.cpp
   row_major_codes.cpp
   segment.cpp
   stored_weight.cpp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 
 #include "sprat/activations.h"
@@ -34,5 +35,8 @@ class PackedSegment {
   virtual void multiply(const ConstMatrixView& x, const MatrixView& y,
                         const RunContext& context) const = 0;
 };
+
+/// Memory from the context's allocator. Throws if that breaks its contract.
+std::shared_ptr<void> allocate_packed(const PackContext& context, size_t bytes, Device device);
 
 }  // namespace sprat

@@ -10,7 +10,7 @@
 #include <cstring>
 
 #include "core/convert.h"
-#include "core/text.h"
+#include "core/packed_segment.h"
 
 namespace sprat::cpu {
 namespace {
@@ -121,11 +121,7 @@ PackedWeight pack_weight(const Segment& segment, std::span<const float> bias,
   weight.layout = choose_layout(segment, plan, !bias.empty());
   const int64_t panels = weight.panels();
   weight.nbytes = panels * weight.layout.panel_bytes;
-  weight.memory = context.allocator(weight.nbytes, Device::cpu());
-  if (!weight.memory || reinterpret_cast<uintptr_t>(weight.memory.get()) % kAlignment != 0) {
-    fail("the allocator returned null or misaligned memory, needed {} bytes aligned to {}",
-         weight.nbytes, kAlignment);
-  }
+  weight.memory = allocate_packed(context, weight.nbytes, Device::cpu());
   advise_huge_pages(weight.memory.get(), weight.nbytes);
 
   const int64_t tasks = std::min(panels, context.executor->concurrency() * kPackTasksPerThread);

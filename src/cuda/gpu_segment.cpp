@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/text.h"
 #include "cuda/backend.h"
 #include "cuda/cost_model.h"
 #include "cuda/prepare.h"
@@ -218,7 +217,7 @@ std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const floa
                                     const PackContext& context) {
   const Gpu gpu = Gpu::open(device);
   const PackedImage image = pack_image(segment, bias, *context.executor);
-  std::shared_ptr<void> memory = context.allocator(image.shape.bytes, Device::cuda(device));
+  std::shared_ptr<void> memory = allocate_packed(context, image.shape.bytes, Device::cuda(device));
   const DeviceGuard guard(device);
   auto* stream = static_cast<cudaStream_t>(context.stream);
   check(cudaMemcpyAsync(memory.get(), image.data.get(), image.shape.bytes, cudaMemcpyHostToDevice,

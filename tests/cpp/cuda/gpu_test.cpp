@@ -33,7 +33,8 @@ TEST_P(GpuErrors, RunningOutOfMemoryLeavesTheGpuUsable) {
   Dice dice(2);
   const Weight weight = random_weight(dice, schemes::kInt4, 256, 128);
   const Allocator broken = [](size_t /*bytes*/, Device /*device*/) { return nullptr; };
-  EXPECT_ERROR(Linear(weight, {.device = device()}, {.allocator = broken}), "the allocator returned");
+  EXPECT_ERROR(Linear(weight, {.device = device()}, {.allocator = broken}),
+               "the allocator returned");
   EXPECT_LT(error_of(weight, random_input(dice, DType::F16, 1, 128)), kProductTolerance);
 }
 

@@ -59,8 +59,9 @@ float weight_at(const cuda::PackedImage& image, int row, int packed_column) {
       (row / 64 * shape.chunks + packed_column / format.chunk_columns()) * 4 * shape.tile.bytes;
   const std::byte* factors = share + 4 * format.code_bytes() + tile * shape.tile.factor_bytes;
   const int slot = (column >> shape.tile.run_shift) * 16 + row % 16;
-  const int zero = shape.tile.has_zeros() ? static_cast<int>(factors[shape.tile.zeros_offset + slot])
-                                          : midpoint(format.code);
+  const int zero = shape.tile.has_zeros()
+                       ? static_cast<int>(factors[shape.tile.zeros_offset + slot])
+                       : midpoint(format.code);
   const auto terms = load_unaligned<cuda::RowTerms>(image.data.get() + shape.row_terms_offset +
                                                     row / 2 * sizeof(cuda::RowTerms));
   const float value = value_at(format.code, share + tile * format.code_bytes(), row % 16, column);
@@ -89,9 +90,11 @@ void expect_lossless(const Weight& weight) {
 TEST(GpuLayout, HoldsAnyWeightOrSliceWithoutLoss) {
   for (int seed = 0; seed < 300; ++seed) {
     Dice dice(seed);
-    const Weight weight = random_weight(dice, any_scheme(dice), dice.roll(1, 90), dice.roll(1, 400));
-    expect_lossless(
-        dice.flip() ? weight : weight.slice(dice.range(weight.rows()), dice.range(weight.columns())));
+    const Weight weight =
+        random_weight(dice, any_scheme(dice), dice.roll(1, 90), dice.roll(1, 400));
+    expect_lossless(dice.flip()
+                        ? weight
+                        : weight.slice(dice.range(weight.rows()), dice.range(weight.columns())));
   }
 }
 

@@ -73,8 +73,8 @@ TEST_P(Plans, BlocksThatTakeSeveralTilesMatchTheReference) {
   for (const Scheme& scheme : {schemes::kAwq, schemes::kW8a8, schemes::kFp8Block}) {
     for (const int64_t columns : {128, 640}) {
       const Weight weight = random_weight(dice, scheme, 2200, columns);
-      check_candidates(weight, random_input(dice, DType::BF16, 2300, columns), Activations::Declared,
-                       seen, loaded);
+      check_candidates(weight, random_input(dice, DType::BF16, 2300, columns),
+                       Activations::Declared, seen, loaded);
     }
   }
 }
@@ -86,7 +86,8 @@ TEST_P(Plans, EightBitSchemesUseEightBitTensorCores) {
     return layer.launches(4096).front().kernel;
   };
   EXPECT_THAT(kernel_of(schemes::kW8a8), ::testing::HasSubstr("mma int8"));
-  for (const Scheme& scheme : {schemes::kFp8, schemes::kFp8Tensor, schemes::kFp8Block, schemes::kW4afp8}) {
+  for (const Scheme& scheme :
+       {schemes::kFp8, schemes::kFp8Tensor, schemes::kFp8Block, schemes::kW4afp8}) {
     EXPECT_THAT(kernel_of(scheme),
                 ::testing::StartsWith(GetParam() == "hopper" ? "wgmma e4m3" : "mma bf16"));
   }
@@ -99,7 +100,8 @@ TEST_P(Plans, LongEightBitSumsKeepTheirAccuracy) {
   for (const Scheme& scheme : {schemes::kFp8, schemes::kW4afp8, schemes::kW8a8}) {
     StoredWeight stored = random_stored_weight(dice, scheme, 256, kColumns);
     std::vector<uint8_t> codes(256 * kColumns);
-    for (uint8_t& code : codes) code = midpoint(scheme.code) + dice.roll(1, scheme.code == Code::Int4 ? 7 : 100);
+    for (uint8_t& code : codes)
+      code = midpoint(scheme.code) + dice.roll(1, scheme.code == Code::Int4 ? 7 : 100);
     stored.codes = byte_codes(codes, kColumns);
     std::vector<float> inputs = random_floats(dice, 40 * kColumns);
     for (float& input : inputs) input = std::abs(input);

@@ -19,8 +19,9 @@ TEST_P(Streams, ACapturedChainGivesTheBitsOfOneLayerAtATime) {
   Dice dice(1);
   std::vector<Linear> layers;
   for (const Scheme& scheme : schemes::kAll) {
-    layers.push_back(layer_of(random_weight(dice, scheme, kWidth, kWidth),
-                              {.activations = dice.pick({Activations::Wide, Activations::Declared})}));
+    layers.push_back(
+        layer_of(random_weight(dice, scheme, kWidth, kWidth),
+                 {.activations = dice.pick({Activations::Wide, Activations::Declared})}));
   }
   cudaStream_t stream = nullptr;
   ASSERT_EQ(cudaStreamCreate(&stream), cudaSuccess);
@@ -41,9 +42,10 @@ TEST_P(Streams, ACapturedChainGivesTheBitsOfOneLayerAtATime) {
     cudaGraphExec_t replay = nullptr;
     ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
     for (size_t i = 0; i < layers.size(); ++i) {
-      layers[i].forward({(i == 0 ? input : buffers[i % 2]).data(), x.dtype, tokens, kWidth, device()},
-                        {buffers[(i + 1) % 2].data(), x.dtype, tokens, kWidth, device()},
-                        {{workspace.data(), needed}, stream});
+      layers[i].forward(
+          {(i == 0 ? input : buffers[i % 2]).data(), x.dtype, tokens, kWidth, device()},
+          {buffers[(i + 1) % 2].data(), x.dtype, tokens, kWidth, device()},
+          {{workspace.data(), needed}, stream});
     }
     ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
     ASSERT_EQ(cudaGraphInstantiate(&replay, graph, 0), cudaSuccess);

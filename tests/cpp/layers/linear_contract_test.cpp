@@ -95,7 +95,7 @@ TEST_P(Contract, TheWorkspaceForSomeTokensServesFewer) {
   Dice dice(3);
   for (int round = 0; round < 200; ++round) {
     const Linear layer = layer_of(random_weight(dice, any_scheme(dice), 1, dice.roll(1, 600)),
-                       {.activations = kModes[round % 4]});
+                                  {.activations = kModes[round % 4]});
     size_t needed = 0;
     for (int64_t tokens = 1; tokens < 70; ++tokens) {
       for (const DType dtype : {DType::F32, DType::F16, DType::BF16}) {
@@ -132,7 +132,8 @@ TEST_P(Contract, BitsDoNotDependOnTheThreadCount) {
       const Matrix expected = run(layer_of(weight, {.activations = mode}), x);
       for (const int threads : {1, 3, 64}) {
         PretendThreads executor(threads);
-        const Linear layer(weight, {.device = device(), .activations = mode}, {.executor = &executor});
+        const Linear layer(weight, {.device = device(), .activations = mode},
+                           {.executor = &executor});
         EXPECT_EQ(run(layer, x, executor).bytes, expected.bytes)
             << text("{}, {}, {} threads", to_string(scheme), to_string(mode), threads);
       }

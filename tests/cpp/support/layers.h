@@ -59,7 +59,8 @@ Linear layer_of(const Weights& weights, LinearOptions options = {}) {
 /// Calls `forward(x, y, workspace)` on the device with a poisoned workspace of `needed` bytes, and
 /// expects it to write nothing past that, nor around its output's rows.
 template <class Forward>
-Matrix run_guarded(Device device, const Matrix& x, int64_t outputs, size_t needed, Forward forward) {
+Matrix run_guarded(Device device, const Matrix& x, int64_t outputs, size_t needed,
+                   Forward forward) {
   const int64_t guard = 66 + x.rows % 2;  // Rows that are aligned in pairs, and rows that are not.
   const auto is_poison = [](uint8_t byte) { return byte == Matrix::kPoison; };
   Matrix guarded(x.dtype, x.rows, guard + outputs + guard);
@@ -90,10 +91,11 @@ Matrix run_guarded(Device device, const Matrix& x, int64_t outputs, size_t neede
 inline Matrix run(const Linear& layer, const Matrix& x, Executor& executor = openmp_executor()) {
   const size_t needed = layer.workspace_bytes(x.view());
   EXPECT_LE(needed, layer.workspace_bytes(x.rows));
-  return run_guarded(layer.device(), x, layer.out_features(), needed,
-                     [&](const ConstMatrixView& in, const MatrixView& out, std::span<std::byte> workspace) {
-                       layer.forward(in, out, {.workspace = workspace, .executor = &executor});
-                     });
+  return run_guarded(
+      layer.device(), x, layer.out_features(), needed,
+      [&](const ConstMatrixView& in, const MatrixView& out, std::span<std::byte> workspace) {
+        layer.forward(in, out, {.workspace = workspace, .executor = &executor});
+      });
 }
 
 /// The error of a layer of one weight, against the reference with the rounding that it reports.

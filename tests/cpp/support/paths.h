@@ -66,8 +66,9 @@ class OnEachPath : public ::testing::TestWithParam<std::string> {
   ScopedVariable gpu_kernels_{"SPRAT_CUDA_KERNELS", GetParam() == "portable" ? "portable" : ""};
 };
 
-#define SPRAT_ON_PATHS(Suite, paths)                    \
-  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(paths), [](const auto& path) { return path.param; })
+#define SPRAT_ON_PATHS(Suite, paths)                            \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite);         \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(paths), \
+                           [](const auto& path) { return path.param; })
 
 }  // namespace sprat::test

@@ -26,7 +26,7 @@ PACKAGES += $(if $(filter-out /usr/bin/%,$(shell command -v $(PYTHON))),,python3
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --no-compile
-SOURCES = $(shell find $(wildcard include src python tests examples) \
+SOURCES = $(shell find $(wildcard include src python tests examples bench) \
   -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test bench lint format install packages clean

@@ -127,9 +127,10 @@ class Sweep {
         run_foreign();
         multiply(i, tokens, plan);
       });
-      std::printf("%s,%ld,%ld,%d,%s,%d,%d,%d,%.2f,%.2f,%.2f,%.1e\n",
+      std::printf("%s,%ld,%ld,%d,%s,%d,%d,%d,%d,%.2f,%.2f,%.2f,%.1e\n",
                   to_string(weight_.scheme()).c_str(), weight_.rows(), weight_.columns(), tokens,
                   to_string(plan).c_str(), plan.shape.shared_bytes, plan.kernel->loaded.registers(),
+                  plan.kernel->clusters.at(plan.shape.cluster_blocks).alone,
                   static_cast<int>(to_string(plan) == to_string(best)), estimate, chained,
                   after_foreign - foreign_microseconds_, error(tokens, expected));
     });
@@ -185,7 +186,8 @@ int main(int argc, char** argv) try {
   const Activations activations = parse_activations(arguments.size() > 3 ? arguments[3] : "auto");
   const double slack = arguments.size() > 4 ? std::stod(arguments[4]) : 2;
   std::puts(
-      "scheme,rows,columns,tokens,plan,shared_bytes,registers,chosen,estimate_us,chained_us,"
+      "scheme,rows,columns,tokens,plan,shared_bytes,registers,clusters,chosen,estimate_us,chained_"
+      "us,"
       "after_foreign_us,error");
   for (const std::string& shape : split(arguments[1], ',')) {
     const std::vector<std::string> extents = split(shape, 'x');

@@ -48,14 +48,9 @@ SPRAT_INLINE InputGrid input_grid(const InputFormat& format, float lowest, float
   return {bits_as<float>((bits_as<uint32_t>(scale) + 0x7FFFFF) & 0x7F800000), 0};  // Rounds up.
 }
 
-/// The input in units of the scale, before rounding. An E4M3 scale can round to 0.
-SPRAT_INLINE float input_steps(InputGrid grid, float input) {
-  return grid.scale > 0 ? input / grid.scale : 0;
-}
-
 /// The value of the input's code, less the zero point. Times `grid.scale`, it is the rounded input.
 SPRAT_INLINE float round_input(InputFormat::Type type, InputGrid grid, float input) {
-  const float steps = input_steps(grid, input);
+  const float steps = grid.scale > 0 ? input / grid.scale : 0;  // An E4M3 scale can round to 0.
   if (type == InputFormat::Type::E4M3) return e4m3_to_float(float_to_e4m3(steps));
   if (type == InputFormat::Type::E2M1) return e2m1_to_float(float_to_e2m1(steps));
   return clamp_to_int8(rintf(steps + grid.zero_point)) - grid.zero_point;

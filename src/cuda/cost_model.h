@@ -4,7 +4,7 @@
 
 namespace sprat::cuda {
 
-/// Estimated microseconds for a plan. bench/cuda_plans.cpp compares these with measurements.
+/// Estimated microseconds for a plan. bench/cuda/plans.cu compares these with measurements.
 double product_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens,
                             const Plan& plan);
 

@@ -1,6 +1,7 @@
 #include "cuda/gpu_segment.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "cuda/backend.h"
 #include "cuda/cost_model.h"
@@ -33,6 +34,13 @@ std::optional<Operand> native_operand(const Gpu& gpu, const PackedShape& shape,
     return Operand::E4M3;
   }
   return std::nullopt;
+}
+
+int group_lanes(const PackedShape& shape, const InputFormat& rounding) {
+  const unsigned lanes = rounding.group_size / Preparation::kPieceColumns;
+  const bool is_whole = rounding.group_size % Preparation::kPieceColumns == 0 &&
+                        std::has_single_bit(lanes) && lanes <= kWarpLanes;
+  return is_whole && shape.source_columns_offset == 0 ? static_cast<int>(lanes) : 0;
 }
 
 /// The stride of a single row is arbitrary, so it is replaced by one that any copy accepts.
@@ -156,6 +164,7 @@ Inputs GpuSegment::prepare(const ConstMatrixView& x, Operand operand,
                         .source_columns = section<int32_t>(shape().source_columns_offset),
                         .input_scales = section<float>(shape().input_scales_offset),
                         .rounding = rounding,
+                        .group_lanes = group_lanes(shape(), rounding),
                         .fits_range = operand == Operand::F16 && !is_bounded,
                         .stages_row = shape().source_columns_offset != 0 &&
                                       source_bytes <= Preparation::kMostSharedBytes,

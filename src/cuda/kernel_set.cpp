@@ -8,9 +8,6 @@
 namespace sprat::cuda {
 namespace {
 
-/// The driver keeps this much of a multiprocessor's shared memory for each block.
-constexpr int kReservedSharedBytes = 1024;
-
 static_assert(SPRAT_FORMAT_COUNT == kFormats.size(), "update the count in CMakeLists.txt");
 
 template <int... kIndices>
@@ -21,32 +18,37 @@ std::vector<Kernel> compiled_kernels(Family family, int format_index,
   return (family == Family::Mma ? kMma : kWgmma).at(format_index)();
 }
 
-int shared_budget_of(const Kernel& kernel) {
-  if (kernel.family == Family::Mma) return kPortableSharedBytes;
-  const int blocks = WgmmaSchedule::blocks_per_multiprocessor(kernel.tile.warp_tiles,
-                                                              kernel.tile.tokens, kernel.operand);
-  return (kHopperSharedBytes + kReservedSharedBytes) / blocks - kReservedSharedBytes;
+int blocks_per_multiprocessor(const Kernel& kernel) {
+  return WgmmaSchedule::blocks_per_multiprocessor(kernel.tile.warp_tiles, kernel.tile.tokens,
+                                                  kernel.operand);
 }
 
 MatrixKernel load(const Kernel& compiled, const Gpu& gpu) {
-  MatrixKernel kernel{compiled, LoadedKernel(compiled.function, shared_budget_of(compiled))};
-  if (kernel.family == Family::Mma) return kernel;
-  kernel.resident_clusters[1] =
-      gpu.multiprocessors * WgmmaSchedule::blocks_per_multiprocessor(
-                                kernel.tile.warp_tiles, kernel.tile.tokens, kernel.operand);
+  const bool is_mma = compiled.family == Family::Mma;
+  MatrixKernel kernel{compiled,
+                      {compiled.function, is_mma ? kPortableSharedBytes : kHopperSharedBytes}};
+  if (is_mma) return kernel;
+  kernel.clusters[1] = {.resident = gpu.multiprocessors * blocks_per_multiprocessor(kernel),
+                        .alone = gpu.multiprocessors};
   for (unsigned size = 2; size <= WgmmaSchedule::kMostSplits; ++size) {
-    kernel.resident_clusters.at(size) =
-        kernel.loaded.resident_clusters({.grid = {size},
-                                         .block = {WgmmaSchedule::kThreads},
-                                         .shared_bytes = kernel.shared_budget(),
-                                         .cluster_blocks = size});
+    const auto count = [&](int shared_bytes) {
+      return kernel.loaded.resident_clusters({.grid = {size},
+                                              .block = {WgmmaSchedule::kThreads},
+                                              .shared_bytes = shared_bytes,
+                                              .cluster_blocks = size});
+    };
+    kernel.clusters.at(size) = {count(kernel.shared_budget()), count(kHopperSharedBytes)};
   }
   return kernel;
 }
 
 }  // namespace
 
-int MatrixKernel::shared_budget() const { return shared_budget_of(*this); }
+int MatrixKernel::shared_budget() const {
+  if (family == Family::Mma) return kPortableSharedBytes;
+  return (kHopperSharedBytes + kReservedSharedBytes) / blocks_per_multiprocessor(*this) -
+         kReservedSharedBytes;
+}
 
 const KernelSet& KernelSet::get(const Gpu& gpu, int format_index) {
   static std::mutex mutex;

@@ -12,10 +12,17 @@
 
 namespace sprat::cuda {
 
+/// How many clusters of some size a GPU holds. A cluster cannot span two groups of multiprocessors,
+/// so some sizes leave many idle.
+struct ClusterCounts {
+  int resident = 0;
+  int alone = 0;  ///< With a multiprocessor for each block.
+};
+
 struct MatrixKernel : Kernel {
   LoadedKernel loaded;
-  /// For wgmma kernels: how many clusters of each size run at once.
-  std::array<int, WgmmaSchedule::kMostSplits + 1> resident_clusters{};
+  /// By size; for wgmma kernels.
+  std::array<ClusterCounts, WgmmaSchedule::kMostSplits + 1> clusters{};
 
   /// The most shared memory that a block may use.
   int shared_budget() const;

@@ -52,7 +52,7 @@ struct Format {
 
   /// Scales are stored in this type where that is exact, and otherwise in fp32.
   constexpr DType narrow_scale_type() const {
-    if (code != Code::E2M1) return DType::F16;
+    if (is_integer(code) || reload_columns > 32) return DType::F16;
     return reload_columns == 16 ? DType::E4M3 : DType::E8M0;
   }
 
@@ -75,7 +75,7 @@ inline constexpr std::array<Format, 12> kFormats = {{
     {Code::Int8, 128},
     {Code::Int8, 16},
     {Code::E4M3, 128},
-    {Code::E4M3, 16},
+    {Code::E4M3, 32},
     {Code::E2M1, 32},
     {Code::E2M1, 16},
     {Code::BF16, 64},

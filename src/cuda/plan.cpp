@@ -68,7 +68,7 @@ std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& we
   WgmmaSchedule schedule{.order = block_order(weight, tokens, tile),
                          .splits = tiling.splits,
                          .split_chunks = ceil_div(weight.chunks, tiling.splits)};
-  const int clusters = std::min(schedule.order.count(), kernel.resident_clusters.at(tiling.splits));
+  const int clusters = std::min(schedule.order.count(), kernel.clusters.at(tiling.splits).resident);
   const bool is_persistent = clusters < schedule.order.count();
   if (schedule.splits > groups || (schedule.splits - 1) * schedule.split_chunks >= weight.chunks ||
       (is_persistent && schedule.splits > 1)) {

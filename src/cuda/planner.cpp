@@ -14,6 +14,7 @@ constexpr int kMostMmaTeams = 32;
 bool suits(const Kernel& kernel, int tokens) {
   const int smallest = kernel.family == Family::Mma ? kGroupTokens : 32;
   if (kernel.tile.tokens > smallest && kernel.tile.tokens >= 2 * tokens) return false;
+  // Below 32 tokens a tile takes them all, which the mma.sync kernel's one-warp teams rely on.
   return kernel.tile.tokens >= std::min(tokens, 32);
 }
 

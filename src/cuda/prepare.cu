@@ -15,20 +15,20 @@ struct Extent {
   float lowest = 0;
   float highest = 0;
 
-  SPRAT_DEVICE void include(float value) {
-    lowest = fminf(lowest, value);
-    highest = fmaxf(highest, value);
+  SPRAT_DEVICE void include(float low, float high) {
+    lowest = fminf(lowest, low);
+    highest = fmaxf(highest, high);
   }
 
-  SPRAT_DEVICE void include(Extent other) {
-    lowest = fminf(lowest, other.lowest);
-    highest = fmaxf(highest, other.highest);
+  SPRAT_DEVICE void include(const Piece& piece) {
+#pragma unroll
+    for (const float value : piece) include(value, value);
   }
 
   /// Merges the extents of each aligned run of `lanes` lanes. The whole warp calls it.
   SPRAT_DEVICE void merge_lanes(int lanes) {
     for (int distance = 1; distance < lanes; distance *= 2) {
-      include({__shfl_xor_sync(~0U, lowest, distance), __shfl_xor_sync(~0U, highest, distance)});
+      include(__shfl_xor_sync(~0U, lowest, distance), __shfl_xor_sync(~0U, highest, distance));
     }
   }
 
@@ -38,7 +38,7 @@ struct Extent {
     const unsigned lane = threadIdx.x % kWarpLanes;
     if (lane == 0) of_warp[threadIdx.x / kWarpLanes] = {lowest, highest};
     __syncthreads();
-    if (lane < blockDim.x / kWarpLanes) include({of_warp[lane].x, of_warp[lane].y});
+    if (lane < blockDim.x / kWarpLanes) include(of_warp[lane].x, of_warp[lane].y);
     merge_lanes(kWarpLanes);
   }
 };
@@ -49,7 +49,10 @@ class Row {
  public:
   SPRAT_DEVICE explicit Row(const Preparation& job)
       : values_(reinterpret_cast<const T*>(job.source + blockIdx.x * job.source_stride_bytes)),
-        scales_(job.input_scales) {
+        scales_(job.input_scales),
+        sources_(job.source_columns),
+        columns_(job.columns),
+        packed_columns_(job.packed_columns) {
     if (!job.stages_row) return;
     extern __shared__ uint4 staged_row[];
     const int pieces = is_aligned(values_) ? job.columns / kVectorColumns : 0;
@@ -63,40 +66,35 @@ class Row {
     __syncthreads();
   }
 
-  /// Column -1 is 0.
-  SPRAT_DEVICE float at(int column) const {
-    if (column < 0) return 0;
+  /// Columns outside the row are 0.
+  SPRAT_DEVICE float at(unsigned column) const {
+    if (column >= columns_) return 0;
     const auto value = static_cast<float>(values_[column]);
     return scales_ == nullptr ? value : __fmul_rn(value, scales_[column]);
   }
 
-  /// Columns from `first`; those from `end` on are 0.
-  SPRAT_DEVICE void load(int first, int end, Piece& piece) const {
-    if (first + kPieceColumns > end || !is_aligned(values_ + first) || scales_ != nullptr) {
+  /// The packed columns from `first`. Any past the last are 0.
+  SPRAT_DEVICE void load(int first, Piece& piece) const {
+    if (sources_ == nullptr && scales_ == nullptr && first + kPieceColumns <= columns_ &&
+        is_aligned(values_)) {
 #pragma unroll
-      for (int i = 0; i < kPieceColumns; ++i) piece[i] = at(first + i < end ? first + i : -1);
+      for (int i = 0; i < kPieceColumns; i += kVectorColumns) {
+        const uint4 vector = *reinterpret_cast<const uint4*>(values_ + first + i);
+#pragma unroll
+        for (int j = 0; j < kVectorColumns; ++j) {
+          piece[i + j] = static_cast<float>(reinterpret_cast<const T*>(&vector)[j]);
+        }
+      }
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kPieceColumns; i += kVectorColumns) {
-      const uint4 vector = *reinterpret_cast<const uint4*>(values_ + first + i);
-#pragma unroll
-      for (int j = 0; j < kVectorColumns; ++j) {
-        piece[i + j] = static_cast<float>(reinterpret_cast<const T*>(&vector)[j]);
-      }
+    for (int i = 0; i < kPieceColumns; i += 4) {
+      const int4 columns = source_columns(first + i);
+      piece[i] = at(columns.x);
+      piece[i + 1] = at(columns.y);
+      piece[i + 2] = at(columns.z);
+      piece[i + 3] = at(columns.w);
     }
-  }
-
-  /// Of every `stride`th piece from column `first` to `end`.
-  SPRAT_DEVICE Extent extent(int first, int end, int stride) const {
-    Extent extent;
-    for (; first < end; first += stride * kPieceColumns) {
-      Piece piece;
-      load(first, end, piece);
-#pragma unroll
-      for (const float value : piece) extent.include(value);
-    }
-    return extent;
   }
 
  private:
@@ -106,144 +104,183 @@ class Row {
     return reinterpret_cast<uintptr_t>(pointer) % sizeof(uint4) == 0;
   }
 
+  SPRAT_DEVICE int4 source_columns(int first) const {
+    if (sources_ == nullptr || first >= packed_columns_) {
+      return {first, first + 1, first + 2, first + 3};
+    }
+    return *reinterpret_cast<const int4*>(sources_ + first);
+  }
+
   const T* values_;
   const float* scales_;
+  const int32_t* sources_;
+  unsigned columns_;
+  int packed_columns_;
 };
 
-SPRAT_DEVICE bool rounds_groups(const Preparation& job) {
-  return job.rounding.is_quantized() && job.rounding.scaling == InputFormat::Scaling::PerGroup;
-}
-
-SPRAT_DEVICE InputGrid group_grid(const Preparation& job, int column) {
-  const int64_t at = max(column, 0) / job.rounding.group_size * job.padded_tokens + blockIdx.x;
-  return {job.group_scales[at], job.rounding.asymmetric ? job.group_zero_points[at] : 0};
-}
-
-/// Stores the grid of each group, and returns the extent of the groups that this thread saw.
-template <class T>
-SPRAT_DEVICE Extent find_group_grids(const Preparation& job, const Row<T>& row) {
-  const int size = min(job.rounding.group_size, job.columns);
-  const int groups = ceil_div(job.columns, size);
-  const int lanes = 1 << (31 - __clz(min(ceil_div(size, kPieceColumns), kWarpLanes)));
-  const int lane = threadIdx.x % lanes;
-  Extent seen;
-  for (int first_group = 0; first_group < groups; first_group += blockDim.x / lanes) {
-    const int group = min(first_group + static_cast<int>(threadIdx.x) / lanes, groups);
-    Extent extent = row.extent(group * size + lane * kPieceColumns,
-                               min((group + 1) * size, job.columns), lanes);
-    extent.merge_lanes(lanes);
-    seen.include(extent);
-    if (lane != 0 || group == groups) continue;
-    const InputGrid grid = input_grid(job.rounding, extent.lowest, extent.highest);
-    job.group_scales[group * job.padded_tokens + blockIdx.x] = grid.scale;
-    if (job.rounding.asymmetric) {
-      job.group_zero_points[group * job.padded_tokens + blockIdx.x] = grid.zero_point;
-    }
-  }
-  return seen;
-}
-
-/// The token's grid; where inputs are not rounded per token, only its scale matters.
-template <class T>
-SPRAT_DEVICE InputGrid find_token_grid(const Preparation& job, const Row<T>& row) {
-  const bool rounds_token = job.rounding.is_quantized() && !rounds_groups(job);
-  const bool needs_extent =
-      job.fits_range || (rounds_token && job.rounding.scaling != InputFormat::Scaling::Static);
-  Extent extent;
-  if (rounds_groups(job)) {
-    extent = find_group_grids(job, row);
-    __syncthreads();
-  } else if (needs_extent) {
-    extent = row.extent(threadIdx.x * kPieceColumns, job.columns, blockDim.x);
-  }
-  if (needs_extent) extent.merge_block();
-  if (rounds_token) return input_grid(job.rounding, extent.lowest, extent.highest);
-  if (!job.fits_range) return {1, 0};
-  // The largest input lands in [2^13, 2^14), which leaves room for rounding to double it.
-  const int exponent = (__float_as_int(fmaxf(extent.highest, -extent.lowest)) >> 23 & 0xFF) - 127;
-  return {power_of_two(max(exponent - 13, -126)), 0};
-}
-
-/// One input as the number that its operand will hold. `to_token` is 1 / the token's scale.
+/// Stores one piece as int8 or E4M3 codes, in the order of layout.h. These are the codes of
+/// `round_input`, from cheaper instructions.
 template <Operand kOperand>
-SPRAT_DEVICE float operand_value(const Preparation& job, InputGrid grid, float to_token,
-                                 float input) {
-  if constexpr (kOperand == Operand::E4M3) {
-    return input_steps(grid, input);  // The conversion rounds and saturates as `round_input` does.
-  } else if constexpr (kOperand == Operand::Int8) {
-    return round_input(InputFormat::Type::Int8, {grid.scale, 0}, input);
-  } else {
-    if (!job.rounding.is_quantized()) return input * to_token;
-    const float code = round_input(job.rounding.type, grid, input);
-    return rounds_groups(job) ? code * (grid.scale * to_token) : code;
-  }
-}
-
-template <Operand kOperand>
-SPRAT_DEVICE void store_piece(const Piece& piece, std::byte* out) {
-  uint32_t words[kPieceColumns * size_of(kOperand) / 4];
-#pragma unroll
-  for (int i = 0; i < sizeof(words) / 4; ++i) {
-    if constexpr (size_of(kOperand) == 2) {
-      words[i] = Pair<kOperand>::from_floats(piece[2 * i], piece[2 * i + 1]);
+SPRAT_DEVICE void store_codes(const Piece& piece, float scale, std::byte* out) {
+  constexpr bool kIsInt8 = kOperand == Operand::Int8;
+  const float reciprocal = scale > 0 ? __frcp_rn(scale) : 0;
+  const auto steps = [&](int i) {
+    const float input = fminf(fmaxf(piece[i], (kIsInt8 ? -128 : -kE4m3Max) * scale),
+                              (kIsInt8 ? 127 : kE4m3Max) * scale);
+    // One step of refinement gives the correctly rounded quotient, as it does inside a division.
+    const float estimate = input * reciprocal;
+    return fmaf(fmaf(-estimate, scale, input), reciprocal, estimate);
+  };
+  const auto word = [&](int t) -> uint32_t {
+    const float4 four{steps(2 * t), steps(2 * t + 8), steps(2 * t + 1), steps(2 * t + 9)};
+    if constexpr (kIsInt8) {
+      // Adding this leaves the nearest integer in the lowest byte.
+      const auto rounded = [](float value) { return __float_as_uint(value + 0x1.8p23F); };
+      return __byte_perm(__byte_perm(rounded(four.x), rounded(four.y), 0x40),
+                         __byte_perm(rounded(four.z), rounded(four.w), 0x40), 0x5410);
     } else {
-      // The order of 8-bit codes in layout.h.
-      const float4 four{piece[2 * i], piece[2 * i + 8], piece[2 * i + 1], piece[2 * i + 9]};
-      if constexpr (kOperand == Operand::E4M3) {
-        words[i] = __nv_fp8x4_e4m3(four).__x;
-      } else {
-        words[i] = bits_as<uint32_t>(make_char4(four.x, four.y, four.z, four.w));
+      return __nv_fp8x4_e4m3(four).__x;
+    }
+  };
+  *reinterpret_cast<uint4*>(out) = {word(0), word(1), word(2), word(3)};
+}
+
+template <Operand kOperand>
+SPRAT_DEVICE void store_values(const Piece& piece, std::byte* out) {
+  const auto word = [&](int i) {
+    return Pair<kOperand>::from_floats(piece[2 * i], piece[2 * i + 1]);
+  };
+  reinterpret_cast<uint4*>(out)[0] = {word(0), word(1), word(2), word(3)};
+  reinterpret_cast<uint4*>(out)[1] = {word(4), word(5), word(6), word(7)};
+}
+
+/// A block's work on its token. A thread takes the same piece of each stretch of the row.
+template <class T, Operand kOperand>
+class Token {
+ public:
+  SPRAT_DEVICE explicit Token(const Preparation& job) : job_(job), row_(job) {}
+
+  SPRAT_DEVICE void prepare() {
+    const int stretch = blockDim.x * kPieceColumns;
+    const int own = threadIdx.x * kPieceColumns;
+    // The first stretch is left in registers, and for most rows there is no other.
+    const int last = needs_extent() ? (job_.packed_columns - 1) / stretch * stretch : 0;
+    Piece piece;
+    Extent extent;
+#pragma unroll 1
+    for (int first = last; first >= 0; first -= stretch) {
+      row_.load(first + own, piece);
+      if (needs_extent()) extent.include(piece);
+    }
+    if (needs_extent()) extent.merge_block();
+    const InputGrid token_grid = grid_of_token(extent);
+    if (has_scattered_groups()) store_scattered_grids();
+
+    float poison = 0;  // Becomes NaN if any input is not finite.
+#pragma unroll 1
+    for (int first = 0;;) {
+#pragma unroll
+      for (const float value : piece) poison = fmaf(value, 0, poison);
+      convert(first + own, token_grid, piece);
+      first += stretch;
+      if (first >= job_.packed_columns) break;
+      row_.load(first + own, piece);
+    }
+    const bool is_poisoned = __syncthreads_or(is_nan(poison)) != 0;
+    if (threadIdx.x == 0) job_.token_scales[blockIdx.x] = is_poisoned ? NAN : token_grid.scale;
+  }
+
+ private:
+  static constexpr bool kIsNarrow = size_of(kOperand) == 1;
+
+  SPRAT_DEVICE bool rounds() const { return kIsNarrow || job_.rounding.is_quantized(); }
+  SPRAT_DEVICE bool rounds_groups() const {
+    return rounds() && job_.rounding.scaling == InputFormat::Scaling::PerGroup;
+  }
+  SPRAT_DEVICE bool has_scattered_groups() const {
+    return !kIsNarrow && rounds_groups() && job_.group_lanes == 0;
+  }
+  SPRAT_DEVICE bool needs_extent() const {
+    return job_.fits_range || (rounds() && job_.rounding.scaling == InputFormat::Scaling::PerToken);
+  }
+
+  /// Where inputs are not rounded per token, only its scale matters.
+  SPRAT_DEVICE InputGrid grid_of_token(Extent extent) const {
+    if (rounds() && !rounds_groups())
+      return input_grid(job_.rounding, extent.lowest, extent.highest);
+    if (!job_.fits_range) return {1, 0};
+    // The largest input lands in [2^13, 2^14), which leaves room for rounding to double it.
+    const int exponent = (__float_as_int(fmaxf(extent.highest, -extent.lowest)) >> 23 & 0xFF) - 127;
+    return {power_of_two(max(exponent - 13, -126)), 0};
+  }
+
+  SPRAT_DEVICE int64_t place_of_group(int column) const {
+    return column / job_.rounding.group_size * job_.padded_tokens + blockIdx.x;
+  }
+
+  SPRAT_DEVICE void store_scattered_grids() const {
+    const int size = min(job_.rounding.group_size, job_.columns);
+    for (int64_t first = int64_t{size} * threadIdx.x; first < job_.columns;
+         first += int64_t{size} * blockDim.x) {
+      Extent extent;
+      for (int i = 0; i < size; ++i) extent.include(row_.at(first + i), row_.at(first + i));
+      const InputGrid grid = input_grid(job_.rounding, extent.lowest, extent.highest);
+      job_.group_scales[place_of_group(first)] = grid.scale;
+      if (job_.rounding.asymmetric) job_.group_zero_points[place_of_group(first)] = grid.zero_point;
+    }
+    __syncthreads();
+  }
+
+  SPRAT_DEVICE InputGrid scattered_grid(int packed_column) const {
+    const int column =
+        job_.source_columns == nullptr ? packed_column : job_.source_columns[packed_column];
+    const int64_t place = place_of_group(min(max(column, 0), job_.columns - 1));
+    return {job_.group_scales[place], job_.rounding.asymmetric ? job_.group_zero_points[place] : 0};
+  }
+
+  /// The whole warp calls this, past the end of the row too.
+  SPRAT_DEVICE void convert(int first, InputGrid token_grid, Piece& piece) const {
+    InputGrid grid = token_grid;
+    if (rounds_groups() && !has_scattered_groups()) {
+      Extent extent;
+      extent.include(piece);
+      extent.merge_lanes(job_.group_lanes);
+      grid = input_grid(job_.rounding, extent.lowest, extent.highest);
+    }
+    if (first >= job_.packed_columns) return;
+    std::byte* out =
+        job_.operands + (int64_t{blockIdx.x} * job_.packed_columns + first) * size_of(kOperand);
+    if constexpr (kIsNarrow) {
+      if (rounds_groups() && threadIdx.x % job_.group_lanes == 0) {
+        job_.group_scales[place_of_group(first)] = grid.scale;
       }
+      store_codes<kOperand>(piece, grid.scale, out);
+    } else {
+      const float to_token = 1 / token_grid.scale;
+      if (rounds()) {
+#pragma unroll
+        for (int i = 0; i < kPieceColumns; ++i) {
+          if (has_scattered_groups()) grid = scattered_grid(first + i);
+          const float code = round_input(job_.rounding.type, grid, piece[i]);
+          piece[i] = rounds_groups() ? code * (grid.scale * to_token) : code;
+        }
+      } else {
+#pragma unroll
+        for (float& value : piece) value *= to_token;
+      }
+      store_values<kOperand>(piece, out);
     }
   }
-#pragma unroll
-  for (int i = 0; i < sizeof(words) / sizeof(uint4); ++i) {
-    reinterpret_cast<uint4*>(out)[i] = load_unaligned<uint4>(&words[i * kPieceWords]);
-  }
-}
+
+  const Preparation& job_;
+  Row<T> row_;
+};
 
 template <class T, Operand kOperand>
-__global__ void __launch_bounds__(Preparation::kMostThreads)
-    prepare(const __grid_constant__ Preparation job) {
+__global__ void __maxnreg__(48) prepare(const __grid_constant__ Preparation job) {
   release_next_kernel();
   wait_for_previous_kernel();
-  const Row<T> row(job);
-  const InputGrid token_grid = find_token_grid(job, row);
-  const float to_token = 1 / token_grid.scale;
-  const bool piece_shares_grid =
-      !rounds_groups(job) ||
-      (job.source_columns == nullptr && job.rounding.group_size % kPieceColumns == 0);
-  std::byte* out = job.operands + int64_t{blockIdx.x} * job.packed_columns * size_of(kOperand);
-  float poison = 0;  // Becomes NaN if any input is not finite.
-  for (int first = threadIdx.x * kPieceColumns; first < job.packed_columns;
-       first += blockDim.x * kPieceColumns) {
-    Piece piece;
-    if (job.source_columns == nullptr) {
-      row.load(first, job.columns, piece);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kPieceColumns; i += 4) {
-        const int4 sources = *reinterpret_cast<const int4*>(job.source_columns + first + i);
-        piece[i] = row.at(sources.x);
-        piece[i + 1] = row.at(sources.y);
-        piece[i + 2] = row.at(sources.z);
-        piece[i + 3] = row.at(sources.w);
-      }
-    }
-    InputGrid grid = rounds_groups(job) ? group_grid(job, min(first, job.columns - 1)) : token_grid;
-#pragma unroll
-    for (int i = 0; i < kPieceColumns; ++i) {
-      if (size_of(kOperand) == 2 && !piece_shares_grid) {  // 8-bit operands always share.
-        grid = group_grid(job, job.source_columns == nullptr ? min(first + i, job.columns - 1)
-                                                             : job.source_columns[first + i]);
-      }
-      poison = fmaf(piece[i], 0, poison);
-      piece[i] = operand_value<kOperand>(job, grid, to_token, piece[i]);
-    }
-    store_piece<kOperand>(piece, out + first * size_of(kOperand));
-  }
-  const bool is_poisoned = __syncthreads_or(is_nan(poison)) != 0;
-  if (threadIdx.x == 0) job.token_scales[blockIdx.x] = is_poisoned ? NAN : token_grid.scale;
+  Token<T, kOperand>(job).prepare();
 }
 
 template <class T>

@@ -12,7 +12,7 @@ namespace sprat::cuda {
 struct Preparation {
   /// Each thread converts this many columns at a time.
   static constexpr int kPieceColumns = kStepColumns;
-  static constexpr int kMostThreads = 512;
+  static constexpr int kMostThreads = 1024;
   static constexpr int kMostSharedBytes = 96 * 1024;
 
   const std::byte* source;
@@ -22,6 +22,9 @@ struct Preparation {
   const int32_t* source_columns;  ///< Null in natural order.
   const float* input_scales;      ///< May be null.
   InputFormat rounding;
+  /// For rounding per group: how many neighbouring lanes hold a group, or 0 if groups are scattered
+  /// over the pieces, which only 16-bit operands allow.
+  int group_lanes;
   /// Divide each token by a power of two that fits it into fp16's range.
   bool fits_range;
   /// Copy the row to shared memory first, where a gather costs less.
@@ -29,8 +32,8 @@ struct Preparation {
 
   std::byte* operands;  ///< [token][packed column]
   float* token_scales;  ///< NaN for a token with an input that is not finite.
-  /// Both [group][padded token], for rounding per group. An 8-bit operand is left to be multiplied
-  /// by its group's scale, and a 16-bit one already has been.
+  /// Both [group][padded token]. The matrix kernel multiplies 8-bit operands by these scales;
+  /// otherwise they are scratch for scattered groups.
   float* group_scales;
   float* group_zero_points;
   int64_t padded_tokens;

@@ -21,6 +21,8 @@ inline constexpr int kSumBlockBytes = kWarpLanes * 4 * sizeof(float);
 /// What a block may use on every GPU from Ampere on, and on Hopper.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 inline constexpr int kHopperSharedBytes = 227 * 1024;
+/// The driver keeps this much more for each block.
+inline constexpr int kReservedSharedBytes = 1024;
 
 struct Weights {
   const std::byte* tiles = nullptr;

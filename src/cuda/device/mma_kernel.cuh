@@ -293,8 +293,8 @@ template <int kFormatIndex, Operand kOperand>
 void add_mma_kernels(std::vector<Kernel>& kernels) {
   using T = BlockTile;
   if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
-    add_mma_tiles<kFormatIndex, kOperand, T{1, 1, 8}, T{2, 1, 8}, T{1, 1, 16}, T{2, 1, 16},
-                  T{2, 4, 16}, T{1, 2, 32}, T{2, 4, 32}, T{2, 4, 64}>(kernels);
+    add_mma_tiles<kFormatIndex, kOperand, T{1, 1, 8}, T{1, 1, 16}, T{2, 1, 16}, T{2, 4, 16},
+                  T{1, 2, 32}, T{2, 4, 32}, T{2, 4, 64}>(kernels);
   }
 }
 

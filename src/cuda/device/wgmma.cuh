@@ -39,6 +39,37 @@ SPRAT_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+/// Makes two warpgroups take turns at the tensor cores, so that one multiplies while the other
+/// decodes. It does nothing unless `kIsEnabled`.
+template <bool kIsEnabled>
+class Turns {
+ public:
+  /// `group` is 0 or 1.
+  SPRAT_DEVICE explicit Turns(int group) : is_first_(group == 0) {
+    if (!is_first_) end();
+  }
+
+  // Barrier numbers are literal, or the compiler would reserve all 16.
+  SPRAT_DEVICE void begin() const {
+    if (!kIsEnabled) return;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.sync 1, 256; @!p bar.sync 2, 256; }" ::"r"(
+            static_cast<int>(is_first_))
+        : "memory");
+  }
+
+  SPRAT_DEVICE void end() const {
+    if (!kIsEnabled) return;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.arrive 2, 256; @!p bar.arrive 1, 256; }" ::
+            "r"(static_cast<int>(is_first_))
+        : "memory");
+  }
+
+ private:
+  bool is_first_;
+};
+
 SPRAT_DEVICE void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

@@ -23,6 +23,8 @@ class WgmmaBlock {
   static constexpr Scaling kScaling = kOperand == Operand::E4M3 ? Scaling::Sums : Scaling::Weights;
   using Reader = TileReader<kFormatIndex, kOperand, kScaling>;
   using Sums = Sum<kOperand>[kWarpTiles][kTokens / 2];
+  /// Short instructions leave the tensor cores idle either way, so turns would only add barriers.
+  using Turns = cuda::Turns<(kTokens >= 128)>;
   static constexpr int kGroups = kTokens / kGroupTokens;
   static constexpr int kPanels = WgmmaSchedule::kConsumerGroups * kWarpTiles;
   static constexpr int kBoxSteps = WgmmaSchedule::kBoxBytes / kStepBytes;
@@ -72,6 +74,7 @@ class WgmmaBlock {
   SPRAT_DEVICE void consume() {
     wait_for_previous_kernel();
     release_next_kernel();
+    const Turns turns(first_panel() / kWarpTiles);
     for (int index = first_index(); index < schedule_.order.count(); index += index_stride()) {
       const auto [row_block, token_block] = schedule_.order.at(index);
       const int row = (row_block * kPanels + first_panel()) * kPanelRows +
@@ -85,9 +88,9 @@ class WgmmaBlock {
       }
       Sums sums = {};
       if constexpr (kScaling == Scaling::Sums) {
-        multiply_and_promote(sums);
+        multiply_and_promote(turns, sums);
       } else {
-        multiply(sums);
+        multiply(turns, sums);
       }
       if (schedule_.splits == 1) {
         store(sums, terms, row, token);
@@ -174,7 +177,7 @@ class WgmmaBlock {
     if (lane() == 0) ring_.hand_back(stage);
   }
 
-  SPRAT_DEVICE void multiply(Sums& sums) {
+  SPRAT_DEVICE void multiply(Turns turns, Sums& sums) {
     constexpr int kHalfSteps = Reader::kSteps / 2;
     Fragment fragments[2][kWarpTiles][kHalfSteps];
     int previous_stage = -1;
@@ -194,6 +197,7 @@ class WgmmaBlock {
         for (int i = 0; i < kWarpTiles * kHalfSteps; ++i) {
           pin(fragments[half][i / kHalfSteps][i % kHalfSteps].registers);
         }
+        turns.begin();
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < kWarpTiles * kHalfSteps; ++i) {
@@ -202,6 +206,7 @@ class WgmmaBlock {
                           step_inputs(half * kHalfSteps + i / kWarpTiles), true);
         }
         wgmma_commit();
+        turns.end();
         wgmma_wait<1>();  // Frees the other half's fragments, and with them the previous stage.
         if (half == 0 && previous_stage >= 0) hand_back(previous_stage);
       }
@@ -215,7 +220,7 @@ class WgmmaBlock {
   }
 
   /// While one warpgroup scales a chunk's sums into its totals, the other has the tensor cores.
-  SPRAT_DEVICE void multiply_and_promote(Sums& totals) {
+  SPRAT_DEVICE void multiply_and_promote(Turns turns, Sums& totals) {
     float sums[kTokens / 2] = {};
 #pragma unroll 1
     for (int chunk = first_chunk_; chunk < end_chunk_; ++chunk) {
@@ -230,12 +235,14 @@ class WgmmaBlock {
 #pragma unroll
         for (Fragment& fragment : fragments) pin(fragment.registers);
         pin(sums);
+        turns.begin();
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < Reader::kSteps; ++step) {
           wgmma<kOperand>(sums, fragments[step], step_inputs(step), step != 0);
         }
         wgmma_commit();
+        turns.end();
         wgmma_wait<0>();
         pin(sums);
         promote(reader, sums, totals[tile]);
@@ -256,14 +263,20 @@ class WgmmaBlock {
       return;
     }
     const auto* scales = reinterpret_cast<const float2*>(chunk_scales(ring_.stage())) + lane() % 4;
+    const auto add_scaled = [&](float first_row, float second_row) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const float2 token_scales = scales[group * kGroupTokens / 2];
-#pragma unroll
-      for (int i = 4 * group; i < 4 * group + 4; ++i) {
-        const float scale = row_scales[i / 2 % 2] * (i % 2 == 0 ? token_scales.x : token_scales.y);
-        totals[i] = fmaf(sums[i], scale, totals[i]);
+      for (int i = 0; i < kTokens / 2; ++i) {
+        const float2 token_scales = scales[i / 4 * kGroupTokens / 2];
+        const float row_scale = i / 2 % 2 == 0 ? first_row : second_row;
+        totals[i] =
+            fmaf(sums[i], row_scale * (i % 2 == 0 ? token_scales.x : token_scales.y), totals[i]);
       }
+    };
+    // Rows of one block share their scale, which halves the products of scales.
+    if (__all_sync(~0U, row_scales[0] == row_scales[1])) {
+      add_scaled(row_scales[0], row_scales[0]);
+    } else {
+      add_scaled(row_scales[0], row_scales[1]);
     }
   }
 
@@ -368,7 +381,8 @@ template <int kFormatIndex, Operand kOperand>
 void add_wgmma_kernels(std::vector<Kernel>& kernels) {
   if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
     add_wgmma_tiles<kFormatIndex, kOperand, 1, 32, 64, 128>(kernels);
-    add_wgmma_tiles<kFormatIndex, kOperand, 2, 64, 128>(kernels);
+    // Twice the rows read fewer bytes for each product, but decode as much.
+    if constexpr (size_of(kOperand) == 1) add_wgmma_tiles<kFormatIndex, kOperand, 2, 128>(kernels);
     if constexpr (kOperand != Operand::E4M3) {  // Its two sets of sums would not fit.
       add_wgmma_tiles<kFormatIndex, kOperand, 1, 256>(kernels);
     }

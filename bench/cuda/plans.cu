@@ -17,10 +17,8 @@
 #include "cuda/gpu_segment.h"
 #include "sprat/sprat.h"
 
+namespace sprat::cuda {
 namespace {
-
-using namespace sprat;
-using namespace sprat::cuda;
 
 constexpr size_t kRotatedBytes = 300 << 20;  // Several times L2.
 constexpr int kCheckedRows = 256;
@@ -109,7 +107,7 @@ class Sweep {
   void run(int tokens, double slack) const {
     const GpuSegment& segment = *copies_[0];
     const Planner& planner = segment.planner();
-    const Operand operand = segment.operand(tokens, DType::BF16);
+    const Operand operand = segment.route(tokens, DType::BF16).operand;
     const Plan best = planner.best(tokens, operand);
     const std::vector<double> expected = reference::linear(
         weight_.slice({weight_.rows() - checked_rows(), weight_.rows()}, {0, weight_.columns()}),
@@ -146,7 +144,8 @@ class Sweep {
   void multiply(int call, int tokens, const Plan& plan) const {
     copies_[call % copies_.size()]->multiply(
         {x_.get(), DType::BF16, tokens, weight_.columns(), Device::cuda()},
-        {y_.get(), DType::BF16, tokens, weight_.rows(), Device::cuda()}, context_, plan);
+        {y_.get(), DType::BF16, tokens, weight_.rows(), Device::cuda()}, context_,
+        copies_[0]->route(tokens, DType::BF16), plan);
   }
 
   /// Relative L2 error of the last token's last outputs.
@@ -175,10 +174,7 @@ class Sweep {
   double foreign_microseconds_ = 0;
 };
 
-}  // namespace
-
-int main(int argc, char** argv) try {
-  const std::vector<std::string> arguments(argv + 1, argv + argc);
+void sweep_all(const std::vector<std::string>& arguments) {
   if (arguments.size() < 3) throw Error("usage: SCHEMES SHAPES TOKENS [ACTIVATIONS [SLACK]]");
   std::vector<int> token_counts;
   for (const std::string& count : split(arguments[2], ','))
@@ -198,6 +194,13 @@ int main(int argc, char** argv) try {
       for (const int tokens : token_counts) sweep.run(tokens, slack);
     }
   }
+}
+
+}  // namespace
+}  // namespace sprat::cuda
+
+int main(int argc, char** argv) try {
+  sprat::cuda::sweep_all({argv + 1, argv + argc});
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

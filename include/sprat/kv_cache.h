@@ -37,6 +37,7 @@ struct KvScaleView {
 // Both calls take views of one shape that do not overlap, and scales on the same device. The cache
 // is E4M3, or uint8 that holds its bytes; states are fp32, fp16 or bf16. Neither call allocates or
 // needs a workspace. On a GPU they only queue work on the stream, and can be captured in a graph.
+// Building any layer on a GPU loads their kernels there; otherwise their first call does.
 
 /// cache = e4m3(clamp(states / scale, -448, 448)), with the quotient in fp32. NaN stays NaN.
 void store_kv(const ConstKvView& states, const KvScaleView& scales, const KvView& cache,

@@ -3,8 +3,8 @@ if(NOT SPRAT_CUDA)
   return()
 endif()
 
-# sm_80 code also runs on sm_86 and sm_89; later GPUs compile its PTX when a layer is built.
-set(SPRAT_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPUs that the portable kernels are built for")
+# sm_80 code also runs on sm_86 and sm_89. GPUs after Hopper compile its PTX when a layer is built.
+set(SPRAT_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs that the portable kernels are built for")
 
 # Kernels are instantiated in one generated file for each family and format, so they build in
 # parallel.

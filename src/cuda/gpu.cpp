@@ -1,5 +1,6 @@
 #include "cuda/gpu.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "core/text.h"
@@ -11,6 +12,8 @@ namespace {
 
 /// The share of a memory bus's rated bandwidth that a stream of reads gets.
 constexpr double kBusEfficiency = 0.92;
+/// Keeps estimates finite on a GPU that reports no memory clock.
+constexpr double kSlowestBytesPerMicrosecond = 50e3;
 
 bool is_portable_requested() {
   const char* value = std::getenv("SPRAT_CUDA_KERNELS");  // NOLINT(concurrency-mt-unsafe)
@@ -48,8 +51,9 @@ Gpu Gpu::open(int index) {
         .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
         .shared_bytes_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         .threads_per_multiprocessor = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
-        .bytes_per_microsecond = kBusEfficiency * transfers_per_microsecond *
-                                 attribute(cudaDevAttrGlobalMemoryBusWidth) / 8};
+        .bytes_per_microsecond = std::max(kSlowestBytesPerMicrosecond,
+                                          kBusEfficiency * transfers_per_microsecond *
+                                              attribute(cudaDevAttrGlobalMemoryBusWidth) / 8)};
   }
   last.uses_wgmma = !is_portable_requested() && major == 9;
   return last;
@@ -72,7 +76,15 @@ std::shared_ptr<void> allocate(size_t bytes, int device) {
   const DeviceGuard guard(device);
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), text("allocate {} bytes on cuda:{}", bytes, device));
-  return {memory, cudaFree};
+  return {
+      memory, [device](void* pointer) {
+        try {
+          const DeviceGuard owner(device);
+          cudaFree(pointer);
+        } catch (
+            const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and freed it
+        }
+      }};
 }
 
 }  // namespace sprat::cuda

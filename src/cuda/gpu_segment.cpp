@@ -97,35 +97,30 @@ bool GpuSegment::rounds_inputs(int64_t tokens) const {
   if (activations_ == Activations::Declared) return declared_.is_quantized();
   if (!native_) return false;  // Emulated rounding only adds work.
   const int count = static_cast<int>(tokens);
-  const auto microseconds = [&](Operand operand) {
-    return planner_.microseconds(count, planner_.best(count, operand));
-  };
   const bool always_prepares =
       shape().source_columns_offset != 0 || shape().input_scales_offset != 0;
   const double rounding =
       always_prepares ? 0 : prepare_microseconds(planner_.gpu(), shape(), count);
-  return microseconds(*native_) + rounding < microseconds(Operand::BF16);
+  return planner_.least_microseconds(count, *native_) + rounding <
+         planner_.least_microseconds(count, Operand::BF16);
 }
 
-Operand GpuSegment::operand(int64_t tokens, DType dtype) const {
-  if (native_ && rounds_inputs(tokens)) return *native_;
+GpuSegment::Route GpuSegment::route(int64_t tokens, DType dtype) const {
+  const bool rounds = rounds_inputs(tokens);
+  if (rounds && native_) return {.operand = *native_, .rounds = true};
   const Format format = shape().format();
-  if (!format.decodes_to(Operand::F16)) return Operand::BF16;
+  const Operand own = dtype == DType::BF16 ? Operand::BF16 : Operand::F16;
+  if (!rounds && dtype != DType::F32 && shape().input_scales_offset == 0 &&
+      format.decodes_to(own)) {
+    return {.operand = own, .keeps_values = true};
+  }
   // Whatever has to be rounded anyway goes to fp16, which keeps three more bits.
-  return format.decodes_to(Operand::BF16) && keeps_values(tokens, dtype, Operand::BF16)
-             ? Operand::BF16
-             : Operand::F16;
+  return {.operand = format.decodes_to(Operand::F16) ? Operand::F16 : Operand::BF16,
+          .rounds = rounds};
 }
 
-/// Whether the operands are the inputs themselves, though perhaps in another order.
-bool GpuSegment::keeps_values(int64_t tokens, DType dtype, Operand operand) const {
-  return size_of(operand) == 2 && dtype == (operand == Operand::BF16 ? DType::BF16 : DType::F16) &&
-         shape().input_scales_offset == 0 && !rounds_inputs(tokens);
-}
-
-bool GpuSegment::reads_in_place(const ConstMatrixView& x, Operand operand) const {
-  return shape().source_columns_offset == 0 && has_whole_rows(x, kPieceBytes) &&
-         keeps_values(x.rows, x.dtype, operand);
+bool GpuSegment::reads_in_place(const ConstMatrixView& x, Route route) const {
+  return route.keeps_values && shape().source_columns_offset == 0 && has_whole_rows(x, kPieceBytes);
 }
 
 size_t GpuSegment::workspace_bytes(int64_t tokens) const {
@@ -133,8 +128,8 @@ size_t GpuSegment::workspace_bytes(int64_t tokens) const {
 }
 
 size_t GpuSegment::workspace_bytes_for(const ConstMatrixView& x) const {
-  const Operand type = operand(x.rows, x.dtype);
-  return reads_in_place(x, type) ? 0 : Workspace(shape(), declared_, x.rows, type).bytes;
+  const Route taken = route(x.rows, x.dtype);
+  return reads_in_place(x, taken) ? 0 : Workspace(shape(), declared_, x.rows, taken.operand).bytes;
 }
 
 Activations GpuSegment::activations(int64_t tokens) const {
@@ -142,20 +137,19 @@ Activations GpuSegment::activations(int64_t tokens) const {
 }
 
 std::string GpuSegment::kernel(int64_t tokens, DType dtype) const {
-  return to_string(planner_.best(static_cast<int>(tokens), operand(tokens, dtype)));
+  return to_string(planner_.best(static_cast<int>(tokens), route(tokens, dtype).operand));
 }
 
-Inputs GpuSegment::prepare(const ConstMatrixView& x, Operand operand,
-                           const RunContext& context) const {
+Inputs GpuSegment::prepare(const ConstMatrixView& x, Route route, const RunContext& context) const {
+  const Operand operand = route.operand;
   const Workspace layout(shape(), declared_, x.rows, operand);
   std::byte* workspace = context.workspace.data();
   const auto floats_at = [&](size_t offset) {
     return reinterpret_cast<float*>(workspace + offset);
   };
-  const InputFormat rounding = rounds_inputs(x.rows) ? declared_ : InputFormat{};
+  const InputFormat rounding = route.rounds ? declared_ : InputFormat{};
   // Codes rounded per token are small already.
-  const bool is_bounded =
-      rounding.is_quantized() ? !is_per_group(rounding) : keeps_values(x.rows, x.dtype, operand);
+  const bool is_bounded = route.rounds ? !is_per_group(rounding) : route.keeps_values;
   const int source_bytes = shape().columns * size_of(x.dtype);
   const Preparation job{.source = static_cast<const std::byte*>(x.data),
                         .source_stride_bytes = stride_bytes(x),
@@ -195,25 +189,25 @@ Inputs GpuSegment::prepare(const ConstMatrixView& x, Operand operand,
 
 void GpuSegment::multiply(const ConstMatrixView& x, const MatrixView& y,
                           const RunContext& context) const {
-  multiply(x, y, context, planner_.best(static_cast<int>(x.rows), operand(x.rows, x.dtype)));
+  const Route taken = route(x.rows, x.dtype);
+  multiply(x, y, context, taken, planner_.best(static_cast<int>(x.rows), taken.operand));
 }
 
 void GpuSegment::multiply(const ConstMatrixView& x, const MatrixView& y, const RunContext& context,
-                          const Plan& plan) const {
+                          Route route, const Plan& plan) const {
   const DeviceGuard guard(planner_.gpu().index);
-  const Operand operand = plan.kernel->operand;
   const Weights weights{.tiles = static_cast<const std::byte*>(memory_.get()),
                         .row_terms = section<RowTerms>(shape().row_terms_offset),
                         .layout = shape().tile,
                         .rows = shape().rows,
                         .panels = shape().panels,
                         .chunks = shape().chunks};
-  const Inputs inputs = reads_in_place(x, operand)
+  const Inputs inputs = reads_in_place(x, route)
                             ? Inputs{.data = static_cast<const std::byte*>(x.data),
                                      .stride_bytes = stride_bytes(x),
-                                     .row_bytes = shape().columns * size_of(operand),
+                                     .row_bytes = shape().columns * size_of(x.dtype),
                                      .tokens = static_cast<int>(x.rows)}
-                            : prepare(x, operand, context);
+                            : prepare(x, route, context);
   const Outputs outputs{.data = static_cast<std::byte*>(y.data),
                         .stride_bytes = stride_bytes(y),
                         .dtype = y.dtype,

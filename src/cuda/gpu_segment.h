@@ -26,10 +26,18 @@ class GpuSegment final : public PackedSegment {
 
   // For the tests and the benchmark, which run every candidate and not only the best.
 
+  /// How inputs of some count and type reach the matrix kernel.
+  struct Route {
+    Operand operand = Operand::F16;
+    bool rounds = false;  ///< As declared.
+    /// The operands are the inputs themselves, though perhaps in another order.
+    bool keeps_values = false;
+  };
+
   const Planner& planner() const { return planner_; }
-  Operand operand(int64_t tokens, DType dtype) const;
+  Route route(int64_t tokens, DType dtype) const;
   void multiply(const ConstMatrixView& x, const MatrixView& y, const RunContext& context,
-                const Plan& plan) const;
+                Route route, const Plan& plan) const;
 
  private:
   struct Workspace;
@@ -38,9 +46,8 @@ class GpuSegment final : public PackedSegment {
   template <class T>
   const T* section(size_t offset) const;
   bool rounds_inputs(int64_t tokens) const;
-  bool keeps_values(int64_t tokens, DType dtype, Operand operand) const;
-  bool reads_in_place(const ConstMatrixView& x, Operand operand) const;
-  Inputs prepare(const ConstMatrixView& x, Operand operand, const RunContext& context) const;
+  bool reads_in_place(const ConstMatrixView& x, Route route) const;
+  Inputs prepare(const ConstMatrixView& x, Route route, const RunContext& context) const;
 
   Planner planner_;
   std::shared_ptr<void> memory_;

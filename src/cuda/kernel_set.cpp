@@ -59,6 +59,7 @@ const KernelSet& KernelSet::get(const Gpu& gpu, int format_index) {
 }
 
 KernelSet::KernelSet(const Gpu& gpu, int format_index) {
+  load_kv_kernels();
   for (const Family family : {Family::Mma, Family::Wgmma}) {
     if (family == Family::Wgmma && !gpu.uses_wgmma) continue;
     for (const Kernel& kernel : compiled_kernels(

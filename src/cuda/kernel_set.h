@@ -28,6 +28,9 @@ struct MatrixKernel : Kernel {
   int shared_budget() const;
 };
 
+/// Loads the FP8 cache's kernels on the current device, so that its first call does not have to.
+void load_kv_kernels();
+
 /// Every kernel that a weight of one format can need, loaded on one GPU.
 class KernelSet {
  public:

@@ -7,6 +7,8 @@
 
 #include "core/arithmetic.h"
 #include "cuda/backend.h"
+#include "cuda/gpu.h"
+#include "cuda/kernel_set.h"
 #include "cuda/runtime.h"
 
 namespace sprat::cuda {
@@ -29,11 +31,10 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Elements {
 template <class Result, class View>
 __device__ Result* elements_at(const View& view, int64_t batch, int64_t head, int64_t token,
                                int64_t column) {
-  using Element = std::remove_extent_t<decltype(Result::at)>;
+  using Element = std::remove_reference_t<decltype(std::declval<Result&>().at[0])>;
   const int64_t first =
       batch * view.batch_stride + head * view.head_stride + token * view.token_stride + column;
-  return reinterpret_cast<Result*>(reinterpret_cast<uintptr_t>(view.data) +
-                                   first * sizeof(Element));
+  return reinterpret_cast<Result*>(static_cast<Element*>(view.data) + first);
 }
 
 /// The grid's x covers one head's elements, y the heads and z the batch.
@@ -75,7 +76,9 @@ void launch(const ConstKvView& input, const KvScaleView& scales, const KvView& o
                   std::min(input.heads, kLargestGridSide), std::min(input.batch, kLargestGridSide));
   const auto kernel = wide ? convert_kv<From, To, kWide> : convert_kv<From, To, 1>;
   kernel<<<grid, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(input, scales, output);
-  check(cudaGetLastError(), "convert the FP8 cache");
+  const cudaError_t status = cudaGetLastError();
+  if (status != cudaSuccess) Gpu::open(input.device.index);  // Names a GPU that is too old.
+  check(status, "convert the FP8 cache");
 }
 
 /// Calls `visit` with a value of the states' type.
@@ -87,6 +90,18 @@ void with_state_type(DType dtype, Visitor visit) {
 }
 
 }  // namespace
+
+void load_kv_kernels() {
+  for (const DType dtype : {DType::F32, DType::F16, DType::BF16}) {
+    with_state_type(dtype, [](auto state) {
+      using State = decltype(state);
+      for (const auto kernel : {convert_kv<State, Fp8, 1>, convert_kv<State, Fp8, kWide>,
+                                convert_kv<Fp8, State, 1>, convert_kv<Fp8, State, kWide>}) {
+        const LoadedKernel loaded(reinterpret_cast<const void*>(kernel), 0);
+      }
+    });
+  }
+}
 
 void store_kv(const ConstKvView& states, const KvScaleView& scales, const KvView& cache,
               const RunContext& context) {

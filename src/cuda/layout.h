@@ -87,8 +87,8 @@ inline constexpr std::array<Format, 12> kFormats = {{
 inline constexpr float kE4m3ScaleFactor = 256;
 
 /// The part of a tile's layout that is known only at run time. Its factors are scales and then zero
-/// points, both [run][row]. A row's scales are divided by a power of two that brings the largest
-/// into [1, 2), so that decoded weights fit fp16; `RowTerms` has that power.
+/// points, both [run][row]. A row's scales are divided by a power of two, so that decoded weights
+/// fit fp16; `RowTerms` has that power.
 struct TileLayout {
   int run_shift = 0;    ///< log2 of the run length.
   int scale_bytes = 0;  ///< Of one scale: 0 if rows have no runs, 4 for fp32, or the narrow type's.

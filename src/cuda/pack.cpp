@@ -78,11 +78,19 @@ auto code_packer(Code code) {
   }
 }
 
-/// Divides by the power of two that brings the largest magnitude into [1, 2), and returns it.
-float normalize(std::span<float> values) {
+/// Normalized factors stay below twice this power of two. It is as high as fp16 weights and the
+/// decoder's exponent gap allow, which leaves the most room for a row's smaller factors.
+int top_exponent(Code code) {
+  if (is_integer(code)) return 7;
+  if (code == Code::E4M3) return 6;
+  return code == Code::F32 ? 14 : 0;
+}
+
+/// Divides by the power of two that gives the largest magnitude that exponent, and returns it.
+float normalize(std::span<float> values, int top) {
   uint32_t largest = 0;
   for (const float value : values) largest = std::max(largest, bits_as<uint32_t>(value) << 1);
-  const int exponent = std::clamp(static_cast<int>(largest >> 24) - 127, -126, 126);
+  const int exponent = std::clamp(static_cast<int>(largest >> 24) - 127 - top, -126, 126);
   for (float& value : values) value *= power_of_two(-exponent);
   return power_of_two(exponent);
 }
@@ -181,12 +189,17 @@ class Packer {
   void pack_row_terms(int64_t first_row, Band& band, const PackedImage& image) const {
     std::array<RowTerms, kPanelRows / 2> terms{};
     for (int64_t row = 0; row < kPanelRows; ++row) {
-      std::span<float> factors = std::span(band.scales).subspan(row * plan_.runs(), plan_.runs());
-      if (format().code == Code::F32) {  // Multiplied as fp16, and with no scales to do this to.
+      std::span<float> factors;
+      if (segment_.has_run_scales()) {
+        factors = std::span(band.scales).subspan(row * plan_.runs(), plan_.runs());
+      } else if (format().code ==
+                 Code::F32) {  // Multiplied as fp16, and with no scales to do this to.
         factors = {reinterpret_cast<float*>(band.codes.data()) + row * plan_.packed_columns,
                    static_cast<size_t>(plan_.packed_columns)};
       }
-      terms[row / 2].scale[row % 2] = band.row_scales[row] * normalize(factors);
+      terms[row / 2].scale[row % 2] =
+          band.row_scales[row] *
+          (factors.empty() ? 1 : normalize(factors, top_exponent(format().code)));
       if (first_row + row < std::ssize(bias_))
         terms[row / 2].bias[row % 2] = bias_[first_row + row];
     }

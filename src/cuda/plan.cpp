@@ -1,7 +1,5 @@
 #include "cuda/plan.h"
 
-#include <cuda.h>
-
 #include <algorithm>
 #include <bit>
 
@@ -47,13 +45,14 @@ std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weig
       threads > kernel.loaded.most_threads()) {
     return std::nullopt;
   }
-  return Plan{&kernel,
-              teams,
-              {.grid = {order.row_blocks * band_blocks,
-                        ceil_div<unsigned>(order.token_blocks, band_blocks)},
-               .block = {static_cast<unsigned>(tile.row_warps * kWarpLanes), tiling.splits},
-               .shared_bytes = shared_bytes},
-              schedule};
+  return Plan{
+      &kernel,
+      teams,
+      {.grid = {order.row_blocks * band_blocks,
+                ceil_div<unsigned>(order.token_blocks, band_blocks)},
+       .block = {static_cast<unsigned>(tile.row_warps * kWarpLanes), static_cast<unsigned>(teams)},
+       .shared_bytes = shared_bytes},
+      schedule};
 }
 
 std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& weight, int tokens,
@@ -87,23 +86,16 @@ std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& we
   if (schedule.stages < 2 || shared_bytes > kernel.shared_budget()) return std::nullopt;
   return Plan{&kernel,
               schedule.splits,
-              {.grid = {tiling.splits, static_cast<unsigned>(clusters)},
+              {.grid = {static_cast<unsigned>(tiling.splits), static_cast<unsigned>(clusters)},
                .block = {WgmmaSchedule::kThreads},
                .shared_bytes = shared_bytes,
-               .cluster_blocks = tiling.splits},
+               .cluster_blocks = static_cast<unsigned>(tiling.splits)},
               schedule};
 }
 
 /// The inputs as rows of bytes, cut into boxes that are zero past either edge.
 CUtensorMap input_map(const Inputs& inputs, int box_tokens) {
-  // Found through the runtime, so that sprat loads on a machine with no driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "find the driver's tensor maps");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = SPRAT_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   const std::array<cuuint64_t, 2> extents{static_cast<cuuint64_t>(inputs.row_bytes),
                                           static_cast<cuuint64_t>(inputs.tokens)};
   const auto stride = static_cast<cuuint64_t>(inputs.stride_bytes);

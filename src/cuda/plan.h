@@ -11,8 +11,8 @@ namespace sprat::cuda {
 
 /// The free choices in running a product.
 struct Tiling {
-  uint16_t kernel = 0;  ///< In `KernelSet::matrix_kernels`.
-  uint16_t splits = 1;  ///< Of K: teams in a block for mma.sync, blocks in a cluster for wgmma.
+  int kernel = 0;  ///< In `KernelSet::matrix_kernels`.
+  int splits = 1;  ///< Of K: teams in a block for mma.sync, blocks in a cluster for wgmma.
 };
 
 /// A tiling, worked out for one weight and token count.

@@ -1,6 +1,6 @@
 #include "cuda/planner.h"
 
-#include <bit>
+#include <algorithm>
 #include <limits>
 
 #include "cuda/cost_model.h"
@@ -29,7 +29,7 @@ void Planner::for_each_candidate(int tokens, Operand operand,
     const Kernel& kernel = kernels_.matrix_kernels()[index];
     if (kernel.operand != operand || !suits(kernel, tokens)) continue;
     const bool is_mma = kernel.family == Family::Mma;
-    for (Tiling tiling{.kernel = static_cast<uint16_t>(index)};
+    for (Tiling tiling{.kernel = static_cast<int>(index)};
          tiling.splits <= (is_mma ? kMostMmaTeams : WgmmaSchedule::kMostSplits);
          tiling.splits += is_mma ? tiling.splits : 1) {
       if (const auto plan = Plan::make(kernels_, weight_, tokens, tiling)) visit(tiling, *plan);
@@ -37,23 +37,26 @@ void Planner::for_each_candidate(int tokens, Operand operand,
   }
 }
 
+Planner::Choice Planner::choose(int tokens, Operand operand) const {
+  const int64_t question = int64_t{tokens} << 2 | static_cast<int64_t>(operand);
+  const std::scoped_lock lock(mutex_);
+  Choice& choice = remembered_.at(question % remembered_.size());
+  if (choice.question == question) return choice;
+  choice = {.question = question, .microseconds = std::numeric_limits<float>::infinity()};
+  const auto keep_faster = [&](Tiling tiling, const Plan& plan) {
+    const auto time = static_cast<float>(microseconds(tokens, plan));
+    if (time < choice.microseconds) choice = {question, tiling, time};
+  };
+  for_each_candidate(tokens, operand, std::cref(keep_faster));  // A reference is stored in place.
+  return choice;
+}
+
 Plan Planner::best(int tokens, Operand operand) const {
-  const uint64_t question = static_cast<uint64_t>(tokens - 1) << 2 | static_cast<uint64_t>(operand);
-  std::atomic<uint64_t>& slot = remembered_.at(question % remembered_.size());
-  uint64_t answer = slot.load(std::memory_order_relaxed);
-  if (answer == 0 || answer >> 32 != question) {
-    double least = std::numeric_limits<double>::infinity();
-    const auto keep_faster = [&](Tiling tiling, const Plan& plan) {
-      const double time = microseconds(tokens, plan);
-      if (time >= least) return;
-      least = time;
-      answer = question << 32 | std::bit_cast<uint32_t>(tiling);
-    };
-    for_each_candidate(tokens, operand, std::cref(keep_faster));  // A reference is stored in place.
-    slot.store(answer, std::memory_order_relaxed);
-  }
-  const auto tiling = std::bit_cast<Tiling>(static_cast<uint32_t>(answer));
-  return Plan::make(kernels_, weight_, tokens, tiling).value();
+  return Plan::make(kernels_, weight_, tokens, choose(tokens, operand).tiling).value();
+}
+
+double Planner::least_microseconds(int tokens, Operand operand) const {
+  return choose(tokens, operand).microseconds;
 }
 
 double Planner::microseconds(int tokens, const Plan& plan) const {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <functional>
+#include <mutex>
 
 #include "cuda/plan.h"
 
@@ -25,14 +25,26 @@ class Planner {
   /// The candidate that the cost model expects to be fastest. Never allocates.
   Plan best(int tokens, Operand operand) const;
 
+  /// The estimate for that candidate.
+  double least_microseconds(int tokens, Operand operand) const;
+
   double microseconds(int tokens, const Plan& plan) const;
 
  private:
+  struct Choice {
+    int64_t question = 0;  ///< The token count and the operand.
+    Tiling tiling{};
+    float microseconds = 0;
+  };
+
+  Choice choose(int tokens, Operand operand) const;
+
   Gpu gpu_;
   PackedShape weight_;
   const KernelSet& kernels_;
-  /// Recent answers, as (question << 32) | tiling. A search takes as long as several launches.
-  mutable std::array<std::atomic<uint64_t>, 61> remembered_{};
+  /// Recent choices. A search takes as long as several launches.
+  mutable std::array<Choice, 61> remembered_{};
+  mutable std::mutex mutex_;
 };
 
 }  // namespace sprat::cuda

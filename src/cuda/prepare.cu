@@ -278,8 +278,8 @@ class Token {
 
 template <class T, Operand kOperand>
 __global__ void __maxnreg__(48) prepare(const __grid_constant__ Preparation job) {
-  release_next_kernel();
   wait_for_previous_kernel();
+  release_next_kernel();
   Token<T, kOperand>(job).prepare();
 }
 

@@ -45,14 +45,23 @@ void check(cudaError_t status, std::string_view action) {
   fail("CUDA could not {}: {}", action, cudaGetErrorString(status));
 }
 
-DeviceGuard::DeviceGuard(int device) : current_(device) {
-  check(cudaGetDevice(&previous_), "find a GPU");
-  // Always set, since a new thread has no context until then and driver calls need one.
+void* driver_function(const char* name) {
+  constexpr unsigned kApiVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kApiVersion, cudaEnableDefault),
+        "reach the GPU's driver");
+  return function;
+}
+
+DeviceGuard::DeviceGuard(int device) {
+  static const auto get_context = SPRAT_DRIVER_FUNCTION(cuCtxGetCurrent);
+  get_context(&previous_);
   check(cudaSetDevice(device), "select the GPU");
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ != current_) cudaSetDevice(previous_);
+  static const auto set_context = SPRAT_DRIVER_FUNCTION(cuCtxSetCurrent);
+  set_context(previous_);
 }
 
 LoadedKernel::LoadedKernel(const void* function, int most_shared_bytes) : function_(function) {

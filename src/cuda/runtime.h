@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <string_view>
@@ -11,7 +12,13 @@ namespace sprat::cuda {
 /// Throws unless `status` is success. `action` completes "CUDA could not ...".
 void check(cudaError_t status, std::string_view action);
 
-/// Makes a device current on this thread, and restores the previous one.
+/// A function of the driver, found through the runtime so that sprat loads without one.
+void* driver_function(const char* name);
+
+#define SPRAT_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&(name))>(driver_function(#name))
+
+/// Makes a device current on this thread, and then restores the thread's context. Selecting the
+/// previous device instead would create a context on GPU 0 for a thread that had none.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -20,8 +27,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = 0;
-  int current_;
+  CUcontext previous_ = nullptr;
 };
 
 /// A kernel that has been loaded on the current device, so that no launch has to compile it.

@@ -28,18 +28,18 @@ void check_candidates(const Weight& weight, const Matrix& x, Activations mode,
   for (const cuda::Kernel& kernel : segment.planner().kernels().matrix_kernels()) {
     loaded.insert(kernel.function);
   }
+  const auto route = segment.route(x.rows, x.dtype);
   const auto check = [&](cuda::Tiling /*tiling*/, const cuda::Plan& plan) {
     seen.insert(plan.kernel->function);
     const Matrix y = run_guarded(Device::cuda(), x, weight.rows(), segment.workspace_bytes(x.rows),
                                  [&](const auto& input, const auto& output, auto workspace) {
-                                   segment.multiply(input, output, {workspace}, plan);
+                                   segment.multiply(input, output, {workspace}, route, plan);
                                  });
     EXPECT_LT(relative_error(y.values(), expected), kProductTolerance)
         << text("{}, {} tokens of {}, {}", to_string(weight.scheme()), x.rows, to_string(x.dtype),
                 to_string(plan));
   };
-  segment.planner().for_each_candidate(static_cast<int>(x.rows), segment.operand(x.rows, x.dtype),
-                                       check);
+  segment.planner().for_each_candidate(static_cast<int>(x.rows), route.operand, check);
 }
 
 TEST_P(Plans, EveryKernelAndSplitMatchesTheReference) {

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "core/expect_error.h"
 #include "core/text.h"
 #include "support/layers.h"
@@ -64,6 +66,25 @@ TEST_P(HardCases, TheSmallestScalesAreNotZero) {
     stored.row_scales = {};
     for (const int64_t tokens : {1, 64}) {
       EXPECT_THAT(times_ones(stored, DType::F32, tokens), ::testing::Each(256 * smallest));
+    }
+  }
+}
+
+/// Some producers give a group of zeros a scale of 1, far above the rest of its row.
+TEST_P(HardCases, ADeadGroupsScaleDoesNotCrowdOutTheOthers) {
+  Dice dice(7);
+  std::vector<int64_t> dead(128);
+  std::iota(dead.begin(), dead.end(), 0);
+  for (const Code code : {Code::Int4, Code::Int8, Code::E4M3}) {
+    StoredWeight stored = random_stored_weight(dice, {.code = code, .group_size = 128}, 256, 512,
+                                               {.zeroed_columns = dead});
+    std::vector<float> scales(256 * 4, 1e-6F);
+    for (size_t at = 0; at < scales.size(); at += 4) scales[at] = 1;
+    stored.scales.tensor = tensor_of(DType::F32, {256, 4}, scales);
+    for (const int64_t tokens : {1, 100}) {
+      EXPECT_LT(error_of(Weight(stored), random_input(dice, DType::F32, tokens, 512)),
+                kProductTolerance)
+          << to_string(code) << ", " << tokens << " tokens";
     }
   }
 }

@@ -29,6 +29,11 @@ PIP := $(BIN)/python -m pip install --no-compile
 SOURCES = $(shell find $(wildcard include src python tests examples bench) \
   -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
+# clang cannot read nvcc's flags, so CUDA files get their own.
+CUDA_ROOT = $(realpath $(dir $(realpath $(shell command -v nvcc)))..)
+CUDA_TIDY_FLAGS = -std=c++20 -I$(CURDIR)/src -I$(CURDIR)/include --cuda-path=$(CUDA_ROOT) \
+  -isystem $(CUDA_ROOT)/include/cccl --cuda-gpu-arch=sm_90a --cuda-host-only -nocudalib
+
 .PHONY: demo test bench lint format install packages clean
 .NOTPARALLEL:
 
@@ -51,6 +56,10 @@ lint: install $(VENV)/.test
 	$(BIN)/python $(BIN)/run-clang-tidy.py -clang-tidy-binary $(BIN)/clang-tidy -p $(BUILD) \
 	  -j $(JOBS) -quiet -extra-arg=-idirafter$(shell $(CXX) -print-file-name=include) \
 	  '^(?!.*/(_deps|site-packages)/).*\.(cpp|cxx)$$'
+ifeq ($(SPRAT_CUDA),ON)
+	ls $(filter %.cu,$(SOURCES)) $(BUILD)/src/cuda/wgmma_0.cu | xargs -P $(JOBS) -I FILE \
+	  $(BIN)/clang-tidy -quiet --config-file=.clang-tidy FILE -- $(CUDA_TIDY_FLAGS)
+endif
 
 format: $(VENV)/.test
 	$(BIN)/clang-format -i $(SOURCES)

@@ -82,15 +82,25 @@ TEST_P(Plans, BlocksThatTakeSeveralTilesMatchTheReference) {
 TEST_P(Plans, EightBitSchemesUseEightBitTensorCores) {
   Dice dice(3);
   const auto kernel_of = [&](const Scheme& scheme) {
-    const Linear layer = layer_of(random_weight(dice, scheme, 4096, 1024));
+    const Linear layer =
+        layer_of(random_weight(dice, scheme, 4096, 1024), {.activations = Activations::Declared});
     return layer.launches(4096).front().kernel;
   };
   EXPECT_THAT(kernel_of(schemes::kW8a8), ::testing::HasSubstr("mma int8"));
   for (const Scheme& scheme :
        {schemes::kFp8, schemes::kFp8Tensor, schemes::kFp8Block, schemes::kW4afp8}) {
     EXPECT_THAT(kernel_of(scheme),
-                ::testing::StartsWith(GetParam() == "hopper" ? "wgmma e4m3" : "mma bf16"));
+                ::testing::StartsWith(GetParam() == "hopper" ? "wgmma e4m3" : "mma fp16"));
   }
+}
+
+TEST_P(Plans, AutoRoundsInputsOnlyWhereThatIsFaster) {
+  Dice dice(7);
+  const Linear w8a8 = layer_of(random_weight(dice, schemes::kW8a8, 4096, 2048));
+  EXPECT_EQ(w8a8.launches(1).front().activations, Activations::Wide);
+  EXPECT_EQ(w8a8.launches(4096).front().activations, Activations::Declared);
+  const Linear emulated = layer_of(random_weight(dice, schemes::kNvfp4, 256, 256));
+  EXPECT_EQ(emulated.launches(4096).front().activations, Activations::Wide);
 }
 
 /// Tensor cores drop the low bits of an E4M3 sum, which a long row of one sign would expose.

@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/packed_experts.h"
 #include "core/packed_segment.h"
 #include "core/segment.h"
 #include "sprat/kv_cache.h"
@@ -25,5 +26,9 @@ void store_kv(const ConstKvView& states, const KvScaleView& scales, const KvView
               const RunContext& context);
 void load_kv(const ConstKvView& cache, const KvScaleView& scales, const KvView& states,
              const RunContext& context);
+
+/// The experts have been checked: they have one shape, and a gate exactly if the activation does.
+std::unique_ptr<PackedExperts> pack_experts(std::span<const Expert> experts,
+                                            const MoeOptions& options, const PackContext& context);
 
 }  // namespace sprat::cpu

@@ -37,4 +37,10 @@ void load_kv(const ConstKvView& cache, const KvScaleView& /*scales*/, const KvVi
   refuse(cache.device.index);
 }
 
+std::unique_ptr<PackedExperts> pack_experts(std::span<const Expert> /*experts*/,
+                                            const MoeOptions& options,
+                                            const PackContext& /*context*/) {
+  refuse(options.device.index);
+}
+
 }  // namespace sprat::cuda

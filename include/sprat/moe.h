@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "sprat/activation.h"
+#include "sprat/activations.h"
+#include "sprat/context.h"
+#include "sprat/expert.h"
+
+namespace sprat {
+
+inline constexpr int kMostExperts = 4096;
+inline constexpr int kMostRoutes = 64;  ///< Of one token.
+
+struct MoeOptions {
+  Device device = Device::cpu();
+  Activations activations = Activations::Auto;
+  Activation activation{};
+  /// The routing weight multiplies each expert's input, and not its output.
+  bool weight_on_input = false;
+};
+
+/// Which experts each token takes: two matrices [tokens, top_k] on the layer's device.
+struct Routing {
+  /// int32 or int64. Ids outside [0, experts) are skipped, and their weights never count. An id may
+  /// be repeated.
+  ConstMatrixView ids;
+  ConstMatrixView weights;  ///< fp32, fp16 or bf16.
+};
+
+/// What a call of a mixture-of-experts layer runs.
+struct MoeLaunch {
+  Activations activations = Activations::Wide;  ///< For the whole layer; never `Auto`.
+  std::string kernel;                           ///< For people to read.
+};
+
+/// y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t]), with the experts packed for one
+/// device. Like `Linear`, a layer is immutable, and copies share the packed weights.
+class Moe {
+ public:
+  /// The experts have one shape, and may differ in format. The layer does not keep them.
+  explicit Moe(std::span<const Expert> experts, const MoeOptions& options = {},
+               const PackContext& context = {});
+
+  int64_t experts() const;
+  int64_t hidden_features() const;
+  int64_t intermediate_features() const;
+  const MoeOptions& options() const;
+
+  /// Bytes taken from the allocator.
+  size_t nbytes() const;
+
+  /// Enough for any input of up to `tokens` rows with `top_k` routes each. It stops growing at long
+  /// prompts, which go in chunks.
+  size_t workspace_bytes(int64_t tokens, int64_t top_k) const;
+
+  /// The choice of activations depends only on the schemes, shapes, device and these counts.
+  MoeLaunch launch(int64_t tokens, int64_t top_k, DType dtype = DType::BF16) const;
+
+  /// `x` and `y` are [tokens, hidden_features], under the rules of `Linear::forward`. A token with
+  /// no expert gets zeros.
+  void forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+               const RunContext& context) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace sprat

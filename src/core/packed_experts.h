@@ -1,0 +1,21 @@
+#pragma once
+
+#include "sprat/moe.h"
+
+namespace sprat {
+
+/// A layer's experts, packed for one device with one set of options: all that `Moe` knows of a
+/// device. `Moe` has checked every argument, and passes at least one token and one route.
+class PackedExperts {
+ public:
+  virtual ~PackedExperts() = default;
+
+  // These are as in `Moe`.
+  virtual size_t nbytes() const = 0;
+  virtual size_t workspace_bytes(int64_t tokens, int64_t top_k) const = 0;
+  virtual MoeLaunch launch(int64_t tokens, int64_t top_k, DType dtype) const = 0;
+  virtual void forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+                       const RunContext& context) const = 0;
+};
+
+}  // namespace sprat

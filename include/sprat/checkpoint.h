@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sprat/activation.h"
+#include "sprat/expert.h"
 #include "sprat/tensor.h"
 #include "sprat/weight.h"
 
@@ -17,6 +19,20 @@ namespace sprat {
 struct KvScales {
   std::vector<float> key;
   std::vector<float> value;
+};
+
+/// The routed experts of one layer, and what the config says of them: all that `Moe` needs.
+struct ExpertLayer {
+  std::vector<Expert> experts;
+  Activation activation;
+  bool weight_on_input = false;
+};
+
+/// What a checkpoint stores for one layer's routed experts. A host that runs them as a `Moe` needs
+/// none of it.
+struct ExpertContents {
+  std::vector<std::string> modules;              ///< Its part of `Checkpoint::modules`.
+  std::vector<std::string> unquantized_tensors;  ///< Its part of `Checkpoint::unquantized_tensors`.
 };
 
 /// A model's config and safetensors files, mapped and validated. Tensors and weights keep their
@@ -52,6 +68,17 @@ class Checkpoint {
 
   /// The module's bias, one value per row; empty if it has none.
   std::vector<float> bias(std::string_view module) const;
+
+  /// The prefixes under which routed experts are stored, such as "model.layers.0.mlp.experts", in
+  /// natural order. They may be quantized or not, and stacked or not.
+  const std::vector<std::string>& expert_layers() const;
+
+  /// The experts under one of those prefixes, each read as by `weight` and `bias`. Throws for a
+  /// missing expert, projection or static input scale, and for an unknown activation.
+  ExpertLayer experts(std::string_view prefix) const;
+
+  /// The names that `experts` accounts for. Reads no tensor.
+  ExpertContents expert_contents(std::string_view prefix) const;
 
   /// The cache scales stored for an attention module, such as "model.layers.0.self_attn".
   std::optional<KvScales> kv_scales(std::string_view attention) const;

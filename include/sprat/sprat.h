@@ -7,5 +7,7 @@
 #include "sprat/kv_cache.h"    // IWYU pragma: export
 #include "sprat/layouts.h"     // IWYU pragma: export
 #include "sprat/linear.h"      // IWYU pragma: export
+#include "sprat/moe.h"         // IWYU pragma: export
 #include "sprat/quantize.h"    // IWYU pragma: export
 #include "sprat/reference.h"   // IWYU pragma: export
+#include "sprat/router.h"      // IWYU pragma: export

@@ -1,7 +1,10 @@
 sprat_component(core
   bit_stream.cpp
+  call_checks.cpp
   column_plan.cpp
   convert.cpp
+  expert.cpp
+  moe_checks.cpp
   names.cpp
   openmp_executor.cpp
   packed_segment.cpp

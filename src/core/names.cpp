@@ -1,10 +1,13 @@
 // The names of the public enums and small value types.
 
 #include <initializer_list>
+#include <utility>
 
 #include "core/text.h"
+#include "sprat/activation.h"
 #include "sprat/activations.h"
 #include "sprat/device.h"
+#include "sprat/router.h"
 #include "sprat/scheme.h"
 
 namespace sprat {
@@ -64,6 +67,40 @@ Activations parse_activations(std::string_view name) {
     if (to_string(mode) == name) return mode;
   }
   fail("unknown activations '{}'; use auto, wide, declared or int8", name);
+}
+
+std::string_view to_string(Activation::Kind kind) {
+  return name_of(kind, {"silu", "gelu", "gelu_tanh", "gpt_oss", "relu2", "situ"});
+}
+
+Activation parse_activation(std::string_view name) {
+  using enum Activation::Kind;
+  constexpr std::pair<std::string_view, Activation::Kind> kSpellings[] = {
+      {"swish", Silu},
+      {"swiglu", Silu},
+      {"gelu_python", Gelu},
+      {"gelu_pytorch_tanh", GeluTanh},
+      {"gelu_python_tanh", GeluTanh},
+      {"gelu_new", GeluTanh},
+      {"gelu_fast", GeluTanh},
+      {"gelu_accurate", GeluTanh},
+      {"relu_squared", Relu2},
+      {"squared_relu", Relu2}};
+  for (const auto& [spelling, kind] : kSpellings) {
+    if (spelling == name) return {kind};
+  }
+  for (const Activation::Kind kind : {Silu, Gelu, GeluTanh, GptOss, Relu2, Situ}) {
+    if (to_string(kind) == name) return {.kind = kind, .limit = kind == GptOss ? 7.0F : 0.0F};
+  }
+  fail("unknown activation '{:.100}'; use silu, gelu, gelu_tanh, gpt_oss, relu2 or situ", name);
+}
+
+Scoring parse_scoring(std::string_view name) {
+  using enum Scoring;
+  for (const Scoring scoring : {Softmax, Sigmoid, SqrtSoftplus}) {
+    if (name_of(scoring, {"softmax", "sigmoid", "sqrtsoftplus"}) == name) return scoring;
+  }
+  fail("unknown scoring '{:.100}'; use softmax, sigmoid or sqrtsoftplus", name);
 }
 
 std::string to_string(Device device) {

@@ -1,4 +1,5 @@
 sprat_component(layers
   device.cpp
   kv_cache.cpp
-  linear.cpp)
+  linear.cpp
+  moe.cpp)

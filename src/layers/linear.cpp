@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/call_checks.h"
 #include "core/text.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -21,8 +22,7 @@ struct Linear::State {
   Activations activations = Activations::Auto;
   std::vector<Part> parts;
 
-  template <class View>
-  void check(std::string_view role, const View& view, int64_t columns) const;
+  CallChecks checks() const { return {name, device}; }
   /// Parts run one after another, so they share the workspace.
   template <class Need>
   size_t largest(Need need) const {
@@ -31,42 +31,6 @@ struct Linear::State {
     return bytes;
   }
 };
-
-namespace {
-
-/// Keeps every GPU grid within its limits.
-constexpr int64_t kMostTokens = int64_t{1} << 25;
-
-bool is_aligned(const void* pointer, size_t alignment) {
-  return reinterpret_cast<uintptr_t>(pointer) % alignment == 0;
-}
-
-}  // namespace
-
-template <class View>
-void Linear::State::check(std::string_view role, const View& view, int64_t columns) const {
-  if (view.device != device) {
-    fail("{}: the {} is on {}, but the layer is on {}", name, role, to_string(view.device),
-         to_string(device));
-  }
-  if (!is_activation_type(view.dtype)) {
-    fail("{}: the {} is {}, needed float32, float16 or bfloat16", name, role,
-         to_string(view.dtype));
-  }
-  if (view.columns != columns) {
-    fail("{}: the {} has {} features, needed {}", name, role, view.columns, columns);
-  }
-  if (view.rows < 0 || view.rows > kMostTokens) {
-    fail("{}: the {} has {} rows, needed 0 to {}", name, role, view.rows, kMostTokens);
-  }
-  if (view.rows > 1 && view.row_stride < columns) {
-    fail("{}: the {} has a row stride of {}, needed {} or more", name, role, view.row_stride,
-         columns);
-  }
-  if (view.rows > 0 && (view.data == nullptr || !is_aligned(view.data, size_of(view.dtype)))) {
-    fail("{}: the {} is null, or not aligned to its element size", name, role);
-  }
-}
 
 Linear::Linear(std::span<const Weight> parts, const LinearOptions& options,
                const PackContext& context) {
@@ -127,9 +91,7 @@ size_t Linear::workspace_bytes(const ConstMatrixView& x) const {
 }
 
 std::vector<Launch> Linear::launches(int64_t tokens, DType dtype) const {
-  if (tokens < 0 || tokens > kMostTokens || !is_activation_type(dtype)) {
-    fail("{}: cannot run {} rows of {}", state_->name, tokens, to_string(dtype));
-  }
+  state_->checks().batch(tokens, dtype);
   std::vector<Launch> launches;
   if (tokens == 0) return launches;
   launches.reserve(state_->parts.size());
@@ -142,18 +104,11 @@ std::vector<Launch> Linear::launches(int64_t tokens, DType dtype) const {
 void Linear::forward(const ConstMatrixView& x, const MatrixView& y,
                      const RunContext& context) const {
   const State& state = *state_;
-  state.check("input", x, state.in_features);
-  state.check("output", y, state.out_features);
-  if (y.rows != x.rows || y.dtype != x.dtype) {
-    fail("{}: the output is {} rows of {}, needed {} rows of {} like the input", state.name, y.rows,
-         to_string(y.dtype), x.rows, to_string(x.dtype));
-  }
+  const CallChecks checks = state.checks();
+  checks.activations("input", x, state.in_features);
+  checks.output(y, x, state.out_features);
   if (x.rows == 0) return;
-  const size_t needed = workspace_bytes(x);
-  if (context.workspace.size() < needed || !is_aligned(context.workspace.data(), kAlignment)) {
-    fail("{}: the workspace has {} bytes, needed {}, aligned to {}", state.name,
-         context.workspace.size(), needed, kAlignment);
-  }
+  checks.workspace(context, workspace_bytes(x));
   for (const auto& [outputs, packed] : state.parts) {
     MatrixView columns = y;
     columns.data = static_cast<std::byte*>(y.data) + outputs.begin * size_of(y.dtype);

@@ -1,1 +1,1 @@
-sprat_component(reference linear.cpp)
+sprat_component(reference linear.cpp moe.cpp router.cpp)

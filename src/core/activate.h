@@ -2,14 +2,12 @@
 
 // The activation functions, in fp32, for every device. A NaN stays NaN.
 
-#include <cmath>
-
-#include "core/arithmetic.h"
+#include "core/exponentials.h"
 #include "sprat/activation.h"
 
 namespace sprat {
 
-SPRAT_INLINE float sigmoid(float value) { return 1 / (1 + expf(-value)); }
+SPRAT_INLINE float sigmoid(float value) { return 1 / (1 + exponential(-value)); }
 
 /// `gate` is not read by an ungated activation.
 SPRAT_INLINE float activate(const Activation& activation, float gate, float up) {
@@ -20,15 +18,15 @@ SPRAT_INLINE float activate(const Activation& activation, float gate, float up) 
   }
   switch (activation.kind) {
     case Activation::Kind::Silu: return gate * sigmoid(gate) * up;
-    case Activation::Kind::Gelu: return 0.5F * gate * erfcf(-0.70710678F * gate) * up;
+    case Activation::Kind::Gelu: return gate * normal_cdf(gate) * up;
     case Activation::Kind::GeluTanh:
       return gate * sigmoid(1.59576912F * (gate + 0.044715F * gate * gate * gate)) * up;
     case Activation::Kind::GptOss: return gate * sigmoid(activation.alpha * gate) * (up + 1);
     case Activation::Kind::Relu2: return up < 0 ? 0 : up * up;
     default: {
       const float lambda = activation.linear_beta;
-      return activation.beta * tanhf(gate / activation.beta) * sigmoid(gate) *
-             (lambda == 0 ? up : lambda * tanhf(up / lambda));
+      return activation.beta * hyperbolic_tangent(gate / activation.beta) * sigmoid(gate) *
+             (lambda == 0 ? up : lambda * hyperbolic_tangent(up / lambda));
     }
   }
 }

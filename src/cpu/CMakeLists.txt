@@ -1,12 +1,15 @@
 sprat_component(cpu
   backend.cpp
   dispatch.cpp
+  expert_weights.cpp
   isa/scalar.cpp
   kv_cache.cpp
   limits.cpp
   method.cpp
+  moe.cpp
   pack.cpp
-  product.cpp)
+  product.cpp
+  routes.cpp)
 
 # Only these files are compiled beyond the baseline, and dispatch.cpp asks the CPU before it calls
 # one. Their sums stay in registers only when fully optimized, whatever the build type.

@@ -3,35 +3,24 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "core/text.h"
 #include "cpu/dispatch.h"
 #include "cpu/product.h"
+#include "cpu/tasks.h"
 
 namespace sprat::cpu {
 namespace {
 
 /// Long prompts go in passes of about this many inputs, which bounds the workspace.
 constexpr int64_t kInputsPerPass = int64_t{1} << 22;
-/// Each task that prepares tokens has scratch memory of its own.
-constexpr int64_t kMostPrepareTasks = 32;
-/// Less work than this is done before another thread could start: inputs to prepare, and weights
-/// times tokens to multiply.
-constexpr int64_t kLeastInputsPerThread = 4096;
-constexpr int64_t kLeastProductsPerThread = int64_t{1} << 18;
 /// Starting a task is worth about this many products, weighed against a thread that finishes late.
 constexpr double kProductsPerTaskStart = 1 << 20;
 /// With this many items of work each, threads finish close enough together.
 constexpr int64_t kItemsPerThread = 3;
 /// Each block of tokens reads the weights again, so it must have enough to do meanwhile.
 constexpr int64_t kLeastBlockTiles = 4;
-
-/// Part `index` of [0, count), cut evenly into `parts`.
-Range share_of(int64_t count, int64_t parts, int64_t index) {
-  return {count * index / parts, count * (index + 1) / parts};
-}
 
 /// An item of work is one panel for one block of tokens, cut at whole tiles. A task takes adjacent
 /// panels of a block, so its weights are one stream and its inputs stay in its cache.
@@ -84,10 +73,7 @@ class LinearSegment final : public PackedSegment {
   }
 
   std::string kernel(int64_t tokens, DType dtype) const override {
-    constexpr std::array<std::string_view, kOperandCount> kNames = {"int8", "int16", "bf16",
-                                                                    "fp32"};
-    return text("{} {} x {}", kernels_.name, to_string(weight_.layout.code),
-                kNames[static_cast<size_t>(method_for(tokens, dtype).operand)]);
+    return text("{} {}", kernels_.name, describe_product(weight_, method_for(tokens, dtype)));
   }
 
   void multiply(const ConstMatrixView& x, const MatrixView& y,
@@ -121,12 +107,10 @@ class LinearSegment final : public PackedSegment {
     const int64_t worthwhile = ceil_div(records.tokens * x.columns, kLeastInputsPerThread);
     const int64_t tasks =
         std::min({records.tokens, worthwhile, kMostPrepareTasks, int64_t{executor.concurrency()}});
-    const int64_t row_bytes = x.row_stride * size_of(x.dtype);
-    const auto* inputs = static_cast<const std::byte*>(x.data) + first_token * row_bytes;
     executor.run(tasks, [&](int64_t task) {
       const Range tokens = share_of(records.tokens, tasks, task);
       for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-        prepare_token(weight_, method, inputs + token * row_bytes, x.dtype,
+        prepare_token(weight_, method, {row_of(x, first_token + token), x.dtype},
                       scratch + task * scratch_bytes(weight_), records, token);
       }
     });
@@ -138,7 +122,7 @@ class LinearSegment final : public PackedSegment {
     const Schedule schedule(weight_, records.tokens, executor.concurrency());
     const int64_t element_bytes = size_of(y.dtype);
     const int64_t row_bytes = y.row_stride * element_bytes;
-    auto* outputs = static_cast<std::byte*>(y.data) + first_token * row_bytes;
+    std::byte* outputs = row_of(y, first_token);
     executor.run(schedule.tasks, [&](int64_t task) {
       const Range items = share_of(schedule.blocks * panels, schedule.tasks, task);
       for (int64_t item = items.begin; item < items.end; ++item) {
@@ -171,7 +155,9 @@ std::string_view kernel_path() { return choose_kernels().name; }
 std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const float> bias,
                                     Activations activations, const PackContext& context) {
   const KernelSet& kernels = choose_kernels();
-  return std::make_unique<LinearSegment>(kernels, pack_weight(segment, bias, context), activations);
+  const UnpackedWeight unpacked{segment, bias};
+  PackedWeight weight = std::move(pack_weights({&unpacked, 1}, context).front());
+  return std::make_unique<LinearSegment>(kernels, std::move(weight), activations);
 }
 
 }  // namespace sprat::cpu

@@ -8,6 +8,7 @@
 
 #include "core/arithmetic.h"
 #include "cpu/layout.h"
+#include "sprat/activation.h"
 
 namespace sprat::cpu {
 
@@ -142,15 +143,23 @@ struct KernelSet {
   const char* name = nullptr;
   Multiplier multipliers[kCodeCount][kOperandCount] = {};  ///< `encode` is null if there is none.
 
-  /// Widens a token to fp32 and multiplies it by `factors`, unless that is null.
-  void (*load_row)(const void* input, DType dtype, const float* factors, int64_t columns,
-                   float* row) = nullptr;
+  /// Widens a token to fp32 and multiplies it by `factor`, then by `factors` unless that is null.
+  void (*load_row)(const void* input, DType dtype, float factor, const float* factors,
+                   int64_t columns, float* row) = nullptr;
   /// Rounds a row as declared. With `group_scales`, it leaves codes and writes their scales there.
   void (*round_row)(const InputFormat& format, int64_t columns, float* row,
                     float* group_scales) = nullptr;
   /// Writes sums * factor * row_scales + bias; `bias` may be null.
   void (*store)(const float* sums, float factor, const float* row_scales, const float* bias,
                 const OutputTile& out) = nullptr;
+
+  /// Replaces each of `ups` by its activation. An ungated one does not read `gates`.
+  void (*activate_row)(const Activation& activation, const float* gates, int64_t columns,
+                       float* ups) = nullptr;
+  /// Writes sums + weight * values. `sums` may be null, or `out` itself. Both inputs are read in
+  /// whole cache lines.
+  void (*add_weighted)(const float* sums, float weight, const float* values, int64_t columns,
+                       DType dtype, void* out) = nullptr;
 
   /// Reads whole cache lines as fast as it can.
   void (*read_memory)(const std::byte* memory, size_t bytes) = nullptr;

@@ -1,6 +1,11 @@
 #include "cpu/method.h"
 
 #include <algorithm>
+#include <array>
+#include <limits>
+#include <tuple>
+
+#include "core/text.h"
 
 namespace sprat::cpu {
 namespace {
@@ -74,12 +79,17 @@ Encoding choose_encoding(const PackedWeight& weight, Activations activations, Op
 
 }  // namespace
 
+int64_t least_declared_tokens(const PackedWeight& weight) {
+  return declares_bytes(weight) ? memory_bound_tokens(weight.layout.code) + 1
+                                : std::numeric_limits<int64_t>::max();
+}
+
 Activations choose_activations(const PackedWeight& weight, Activations requested, int64_t tokens) {
   using enum Activations;
   const Code code = weight.layout.code;
   if (requested == Wide || (requested == Int8 && has_integer_operands(code))) return requested;
   if (requested == Declared) return weight.input_format.is_quantized() ? Declared : Wide;
-  return declares_bytes(weight) && tokens > memory_bound_tokens(code) ? Declared : Wide;
+  return tokens >= least_declared_tokens(weight) ? Declared : Wide;
 }
 
 Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activations activations,
@@ -103,6 +113,22 @@ Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activ
   input.span = std::min(input.block, multiplier.longest_span);
   if (!multiplier.expand_scales) input.span = std::min(input.span, layout.run_length);
   return {activations, operand, &kernels, &multiplier, input};
+}
+
+bool want_same_input(const PackedWeight& a, const PackedWeight& b, bool declared) {
+  const auto traits = [](const PackedWeight& weight) {
+    const Layout& layout = weight.layout;
+    return std::tie(layout.code, layout.header.scale_type, layout.header.has_zeros,
+                    layout.run_length, layout.columns, weight.input_columns, weight.input_scales,
+                    weight.source_columns);
+  };
+  return traits(a) == traits(b) && (!declared || a.input_format == b.input_format);
+}
+
+std::string describe_product(const PackedWeight& weight, const Method& method) {
+  constexpr std::array<std::string_view, kOperandCount> kNames = {"int8", "int16", "bf16", "fp32"};
+  return text("{} x {}", to_string(weight.layout.code),
+              kNames[static_cast<size_t>(method.operand)]);
 }
 
 }  // namespace sprat::cpu

@@ -11,6 +11,7 @@
 
 #include "core/convert.h"
 #include "core/packed_segment.h"
+#include "cpu/tasks.h"
 
 namespace sprat::cpu {
 namespace {
@@ -112,34 +113,63 @@ void write_panel(const Layout& layout, const Band& band, std::span<const float> 
   std::memcpy(out + kSliceBytes, bias.data(), std::min<size_t>(bias.size_bytes(), kSliceBytes));
 }
 
-}  // namespace
-
-PackedWeight pack_weight(const Segment& segment, std::span<const float> bias,
-                         const PackContext& context) {
-  ColumnPlan plan = choose_plan(segment);
+/// All of a packed weight but its memory.
+PackedWeight describe(const UnpackedWeight& source, const ColumnPlan& plan) {
+  const Segment& segment = source.segment;
   PackedWeight weight;
-  weight.layout = choose_layout(segment, plan, !bias.empty());
-  const int64_t panels = weight.panels();
-  weight.nbytes = panels * weight.layout.panel_bytes;
-  weight.memory = allocate_packed(context, weight.nbytes, Device::cpu());
-  advise_huge_pages(weight.memory.get(), weight.nbytes);
-
-  const int64_t tasks = std::min(panels, context.executor->concurrency() * kPackTasksPerThread);
-  context.executor->run(tasks, [&](int64_t task) {
-    Band band;
-    for (int64_t panel = panels * task / tasks; panel < panels * (task + 1) / tasks; ++panel) {
-      const int64_t first = panel * kPanelRows;
-      segment.read({first, first + kPanelRows}, plan, band);
-      write_panel(weight.layout, band, bias.empty() ? bias : bias.subspan(first),
-                  weight.panel(panel));
-    }
-  });
-
+  weight.layout = choose_layout(segment, plan, !source.bias.empty());
+  weight.nbytes = weight.panels() * weight.layout.panel_bytes;
   weight.input_columns = segment.columns();
   weight.input_format = segment.input_format();
   weight.input_scales.assign(segment.input_scales().begin(), segment.input_scales().end());
-  weight.source_columns = std::move(plan.source_columns);
+  weight.source_columns = plan.source_columns;
   return weight;
+}
+
+void place(std::span<PackedWeight> weights, const PackContext& context) {
+  size_t bytes = 0;
+  for (const PackedWeight& weight : weights) bytes += weight.nbytes;
+  const std::shared_ptr<void> memory = allocate_packed(context, bytes, Device::cpu());
+  advise_huge_pages(memory.get(), bytes);
+  auto* next = static_cast<std::byte*>(memory.get());
+  for (PackedWeight& weight : weights) {
+    weight.memory = {memory, next};
+    next += weight.nbytes;
+  }
+}
+
+}  // namespace
+
+std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
+                                       const PackContext& context) {
+  std::vector<ColumnPlan> plans(sources.size());
+  std::vector<PackedWeight> weights(sources.size());
+  context.executor->run(std::ssize(sources), [&](int64_t index) {
+    plans[index] = choose_plan(sources[index].segment);
+    weights[index] = describe(sources[index], plans[index]);
+  });
+  place(weights, context);
+
+  int64_t panels = 0;
+  for (const PackedWeight& weight : weights) panels += weight.panels();
+  const int64_t tasks = std::min(panels, context.executor->concurrency() * kPackTasksPerThread);
+  context.executor->run(tasks, [&](int64_t task) {
+    Band band;
+    Range mine = share_of(panels, tasks, task);
+    for (size_t index = 0; mine.end > 0; ++index) {
+      const auto& [segment, bias] = sources[index];
+      const PackedWeight& weight = weights[index];
+      const int64_t end = std::min(mine.end, weight.panels());
+      for (int64_t panel = std::max<int64_t>(mine.begin, 0); panel < end; ++panel) {
+        const int64_t first = panel * kPanelRows;
+        segment.read({first, first + kPanelRows}, plans[index], band);
+        write_panel(weight.layout, band, bias.empty() ? bias : bias.subspan(first),
+                    weight.panel(panel));
+      }
+      mine = {mine.begin - weight.panels(), mine.end - weight.panels()};
+    }
+  });
+  return weights;
 }
 
 }  // namespace sprat::cpu

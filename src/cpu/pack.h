@@ -29,7 +29,13 @@ struct PackedWeight {
   }
 };
 
-PackedWeight pack_weight(const Segment& segment, std::span<const float> bias,
-                         const PackContext& context);
+struct UnpackedWeight {
+  Segment segment;
+  std::span<const float> bias;  ///< Empty, or a value for each row.
+};
+
+/// Packs the weights end to end in one allocation. Each thread unpacks only a panel at a time.
+std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
+                                       const PackContext& context);
 
 }  // namespace sprat::cpu

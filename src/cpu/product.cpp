@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 namespace sprat::cpu {
 namespace {
@@ -99,7 +100,7 @@ Records place_records(const Method& method, int64_t tokens, std::byte* memory) {
   return {memory, memory + values, reinterpret_cast<uint8_t*>(memory + 2 * values), tokens};
 }
 
-void prepare_token(const PackedWeight& weight, const Method& method, const void* input, DType dtype,
+void prepare_token(const PackedWeight& weight, const Method& method, const InputRow& input,
                    std::byte* scratch, const Records& records, int64_t token) {
   const int64_t columns = weight.input_columns;
   float* row = reinterpret_cast<float*>(scratch) + kRowMargin;
@@ -108,11 +109,25 @@ void prepare_token(const PackedWeight& weight, const Method& method, const void*
   const float* factors = weight.input_scales.empty() ? nullptr : weight.input_scales.data();
   row[-1] = 0;
   std::fill(row + columns, row_end, 0.0F);
-  method.kernels->load_row(input, dtype, factors, columns, row);
+  method.kernels->load_row(input.data, input.dtype, input.factor, factors, columns, row);
   if (method.activations == Activations::Declared) {
     method.kernels->round_row(weight.input_format, columns, row, group_scales);
   }
   method.multiplier->encode(method.input, row, group_scales, records, token);
+}
+
+void copy_token(const Method& method, const Records& source, const Records& records,
+                int64_t token) {
+  const int64_t bytes = record_bytes(method.operand);
+  const int64_t chunks = chunk_count(method);
+  for (int64_t chunk = 0, at = token; chunk < chunks; ++chunk, at += records.tokens) {
+    std::memcpy(records.values + at * bytes, source.values + chunk * bytes, bytes);
+    if (source.has_residual == nullptr) continue;
+    records.has_residual[at] = source.has_residual[chunk];
+    if (source.has_residual[chunk] != 0) {
+      std::memcpy(records.residuals + at * bytes, source.residuals + chunk * bytes, bytes);
+    }
+  }
 }
 
 void multiply_panel(const PackedWeight& weight, const Method& method, int64_t panel,

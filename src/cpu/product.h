@@ -16,9 +16,19 @@ int64_t scratch_bytes(const PackedWeight& weight);
 int64_t records_bytes(const Method& method, int64_t tokens);
 Records place_records(const Method& method, int64_t tokens, std::byte* memory);
 
+/// One token's inputs. They are first multiplied by `factor`, in fp32.
+struct InputRow {
+  const void* data = nullptr;
+  DType dtype = DType::F32;
+  float factor = 1;
+};
+
 /// Scales, rounds, gathers and converts one row of inputs into token `token` of `records`.
-void prepare_token(const PackedWeight& weight, const Method& method, const void* input, DType dtype,
+void prepare_token(const PackedWeight& weight, const Method& method, const InputRow& input,
                    std::byte* scratch, const Records& records, int64_t token);
+
+/// Copies the only token of `source` to token `token` of `records`.
+void copy_token(const Method& method, const Records& source, const Records& records, int64_t token);
 
 /// Writes one panel's outputs for `out.tokens` tokens of `records`, from `first_token` on. A
 /// token's outputs do not depend on which tokens it is multiplied with.

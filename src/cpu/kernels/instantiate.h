@@ -8,6 +8,7 @@
 #include "cpu/kernels/decoders.h"
 #include "cpu/kernels/encoder.h"
 #include "cpu/kernels/expand.h"
+#include "cpu/kernels/experts.h"
 #include "cpu/kernels/probes.h"
 #include "cpu/kernels/tile.h"
 
@@ -86,6 +87,8 @@ void add_kernels(KernelSet& set) {
   set.load_row = Rows<Isa>::load;
   set.round_row = Rows<Isa>::round;
   set.store = Rows<Isa>::store;
+  set.activate_row = ExpertRows<Isa>::activate_row;
+  set.add_weighted = ExpertRows<Isa>::add_weighted;
   set.read_memory = read_memory<Isa>;
   set.spin_integers = spin < Isa, Isa::kByteColumns != 0 ? Operand::Int8 : Operand::Int16 > ;
   set.spin_floats = spin<Isa, Operand::F32>;

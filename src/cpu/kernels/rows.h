@@ -26,9 +26,16 @@ struct Rows {
     return magnitude_bits(values) > kInfinityBits ? Isa::splat(0x7FC0U) : rounded;
   }
 
+  template <DType kType>
+  SPRAT_INLINE static void narrow(Floats values, std::byte* out) {
+    if constexpr (kType == DType::F32) Isa::store(values, out);
+    if constexpr (kType == DType::F16) Isa::store_f16(values, out);
+    if constexpr (kType == DType::BF16) Isa::store_u16(to_bf16(values), out);
+  }
+
   /// `KernelSet::load_row`.
-  static void load(const void* input, DType dtype, const float* factors, int64_t columns,
-                   float* __restrict row) {
+  static void load(const void* input, DType dtype, float factor, const float* factors,
+                   int64_t columns, float* __restrict row) {
     const auto* bytes = static_cast<const std::byte*>(input);
     int64_t k = 0;
     if (dtype == DType::F32) {
@@ -41,6 +48,9 @@ struct Rows {
     } else {
       for (; k + kLanes <= columns; k += kLanes) Isa::store(Isa::load_f16(bytes + 2 * k), row + k);
       for (; k < columns; ++k) row[k] = f16_to_float(load_unaligned<uint16_t>(bytes + 2 * k));
+    }
+    if (factor != 1) {
+      for (k = 0; k < columns; ++k) row[k] *= factor;
     }
     if (factors == nullptr) return;
     for (k = 0; k < columns; ++k) row[k] *= factors[k];
@@ -138,9 +148,7 @@ struct Rows {
         Floats values =
             load_unaligned<Floats>(sums + row) * factor * load_unaligned<Floats>(row_scales + row);
         if (bias != nullptr) values += load_unaligned<Floats>(bias + row);
-        if constexpr (kType == DType::F32) Isa::store(values, whole + row * kBytes);
-        if constexpr (kType == DType::F16) Isa::store_f16(values, whole + row * kBytes);
-        if constexpr (kType == DType::BF16) Isa::store_u16(to_bf16(values), whole + row * kBytes);
+        narrow<kType>(values, whole + row * kBytes);
       }
       if (whole != target) memcpy(target, edge, out.columns * kBytes);
     }

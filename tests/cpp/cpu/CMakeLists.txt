@@ -1,6 +1,8 @@
 sprat_test(cpu
   accuracy_test.cpp
   dispatch_test.cpp
+  exponentials_test.cpp
+  moe_test.cpp
   pack_test.cpp
   prepare_test.cpp)
 

@@ -64,7 +64,8 @@ TEST(Dispatch, Avx512WithoutBf16RunsFp8) {
   cpu::add_avx512_kernels(kernels);
   Dice dice(3);
   const Weight weight = random_weight(dice, schemes::kFp8Block, cpu::kPanelRows, 300);
-  const cpu::PackedWeight packed = cpu::pack_weight(Segment::split({&weight, 1}).front(), {}, {});
+  const cpu::UnpackedWeight unpacked{Segment::split({&weight, 1}).front(), {}};
+  const cpu::PackedWeight packed = cpu::pack_weights({&unpacked, 1}, {}).front();
   for (int tokens = 1; tokens < 9; ++tokens) {
     const Matrix x = random_input(dice, DType::F32, tokens, 300);
     const cpu::Method method =
@@ -74,7 +75,7 @@ TEST(Dispatch, Avx512WithoutBf16RunsFp8) {
     auto* scratch = static_cast<std::byte*>(memory.get());
     const cpu::Records records = cpu::place_records(method, tokens, scratch + scratch_bytes);
     for (int token = 0; token < tokens; ++token) {
-      cpu::prepare_token(packed, method, &x.bytes[x.offset(token, 0)], x.dtype, scratch, records,
+      cpu::prepare_token(packed, method, {&x.bytes[x.offset(token, 0)], x.dtype}, scratch, records,
                          token);
     }
     Matrix y(x.dtype, tokens, cpu::kPanelRows);

@@ -92,8 +92,8 @@ class Sweep {
       check(cudaMemcpy(copy.get(), i == 0 ? image.data.get() : pool.get(), image.shape.bytes,
                        cudaMemcpyDefault),
             "copy");
-      copies_.push_back(std::make_unique<GpuSegment>(Gpu::open(0), image.shape, copy,
-                                                     weight.scheme().input, activations));
+      copies_.push_back(std::make_unique<GpuSegment>(
+          std::make_unique<Stack>(Gpu::open(0), image.shape, copy), activations));
     }
     x_ = device_copy(inputs_.data, inputs_.nbytes());
     y_ = allocate(most_tokens * weight.rows() * sizeof(uint16_t), Device::cuda());
@@ -107,15 +107,15 @@ class Sweep {
   void run(int tokens, double slack) const {
     const GpuSegment& segment = *copies_[0];
     const Planner& planner = segment.planner();
-    const Operand operand = segment.route(tokens, DType::BF16).operand;
-    const Plan best = planner.best(tokens, operand);
+    const Demand demand{tokens, segment.path(tokens, DType::BF16).operand};
+    const Plan best = planner.best(demand);
     const std::vector<double> expected = reference::linear(
         weight_.slice({weight_.rows() - checked_rows(), weight_.rows()}, {0, weight_.columns()}),
         {inputs_.data + (tokens - 1) * weight_.columns() * 2, DType::BF16, 1, weight_.columns()},
         segment.activations(tokens));
-    planner.for_each_candidate(tokens, operand, [&](Tiling /*tiling*/, const Plan& plan) {
-      const double estimate = planner.microseconds(tokens, plan);
-      if (estimate > slack * planner.microseconds(tokens, best)) return;
+    planner.for_each_candidate(demand, [&](Tiling /*tiling*/, const Plan& plan) {
+      const double estimate = planner.microseconds(demand, plan);
+      if (estimate > slack * planner.microseconds(demand, best)) return;
       // Long products do not depend on where their weights are, and would heat the card.
       const double flops = 2.0 * tokens * static_cast<double>(weight_.rows() * weight_.columns());
       const int calls = flops > 5e10 ? 2 : static_cast<int>(std::max<size_t>(copies_.size(), 12));
@@ -145,7 +145,7 @@ class Sweep {
     copies_[call % copies_.size()]->multiply(
         {x_.get(), DType::BF16, tokens, weight_.columns(), Device::cuda()},
         {y_.get(), DType::BF16, tokens, weight_.rows(), Device::cuda()}, context_,
-        copies_[0]->route(tokens, DType::BF16), plan);
+        copies_[0]->path(tokens, DType::BF16), plan);
   }
 
   /// Relative L2 error of the last token's last outputs.

@@ -20,14 +20,18 @@ endforeach()
 sprat_component(cuda
   cost_model.cpp
   gpu.cpp
+  gpu_experts.cpp
   gpu_segment.cpp
+  grouping.cpp
   kernel_set.cpp
   kv_cache.cu
   pack.cpp
   plan.cpp
   planner.cpp
   prepare.cu
+  route_kernels.cu
   runtime.cpp
+  stack.cpp
   ${mma_sources})
 sprat_component(hopper ${wgmma_sources})
 set_target_properties(sprat_cuda PROPERTIES CUDA_ARCHITECTURES "${SPRAT_CUDA_ARCHITECTURES}")

@@ -24,15 +24,19 @@ double overlapped(double power, std::initializer_list<double> times) {
 
 /// The sizes that both kernels' estimates start from.
 struct Work {
-  Work(const Gpu& gpu, const PackedShape& weight, int tokens, const Plan& plan)
+  Work(const Gpu& gpu, const PackedShape& weight, const Demand& demand, const Plan& plan)
       : tile(plan.kernel->tile),
         chunk_bytes(weight.format().chunk_columns() * size_of(plan.kernel->operand)),
         steps(chunk_bytes / kStepBytes),
-        rounds(ceil_div(weight.chunks, plan.splits)),
-        blocks(1.0 * ceil_div(weight.rows, tile.rows()) * ceil_div(tokens, tile.tokens)),
-        memory_microseconds((static_cast<double>(weight.row_terms_offset) +
-                             tokens * (1.0 * weight.chunks * chunk_bytes + 2.0 * weight.rows)) /
-                            gpu.bytes_per_microsecond) {}
+        rounds(ceil_div(weight.chunks, plan.splits)) {
+    const double groups = std::max(demand.groups, 1);
+    blocks = groups * ceil_div(weight.rows, tile.rows()) * ceil_div(demand.tokens, tile.tokens);
+    const double weight_bytes =
+        std::max(demand.experts, 1) * static_cast<double>(weight.row_terms_offset);
+    const double token_bytes = 1.0 * weight.chunks * chunk_bytes + 2.0 * weight.rows;
+    memory_microseconds =
+        (weight_bytes + groups * demand.tokens * token_bytes) / gpu.bytes_per_microsecond;
+  }
 
   BlockTile tile;
   int chunk_bytes;  ///< Of one token.
@@ -51,7 +55,8 @@ double decode_slots(Format format, Operand operand) {
   return codes + kReloadSlots * kStepColumns / format.reload_columns;
 }
 
-double mma_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens, const Plan& plan) {
+double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand& demand,
+                        const Plan& plan) {
   constexpr double kLaunch = 1.5;
   constexpr double kSlotsPerMicrosecond = 2300;
   constexpr double kSetUpSlots = 260;
@@ -64,7 +69,7 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens, c
   /// Memory drains at the end for longer, the more each warp has to read.
   constexpr double kDrain = 0.15;
 
-  const Work work(gpu, weight, tokens, plan);
+  const Work work(gpu, weight, demand, plan);
   const BlockTile tile = work.tile;
   const int warps = tile.row_warps * plan.splits;
   const int threads = warps * kWarpLanes;
@@ -74,7 +79,7 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens, c
        gpu.threads_per_multiprocessor / threads});
   const double share = std::ceil(work.blocks / gpu.multiprocessors);  // Of the busiest.
 
-  const double block_tokens = std::min(tokens, tile.tokens);
+  const double block_tokens = std::min(demand.tokens, tile.tokens);
   const double groups = 1.0 * tile.tokens / kGroupTokens;
   const double step_slots =
       tile.warp_tiles * (decode_slots(weight.format(), plan.kernel->operand) + kMmaSlots * groups) +
@@ -94,7 +99,8 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens, c
          kDrain * std::sqrt(warp_kilobytes * work.memory_microseconds);
 }
 
-double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens, const Plan& plan) {
+double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand& demand,
+                          const Plan& plan) {
   constexpr double kLaunch = 1.9;
   constexpr double kMmaPerToken = 0.61e-3;  // For a step of both warpgroups.
   constexpr double kDecodeSlot = 1.75e-3;
@@ -106,7 +112,7 @@ double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens,
   constexpr double kSplitPerOutput = 1.35e-4;
   constexpr double kCrowding = 1.16;
 
-  const Work work(gpu, weight, tokens, plan);
+  const Work work(gpu, weight, demand, plan);
   const BlockTile tile = work.tile;
   const Operand operand = plan.kernel->operand;
   const ClusterCounts clusters = plan.kernel->clusters.at(plan.splits);
@@ -132,16 +138,20 @@ double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens,
 
 }  // namespace
 
-double product_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens,
+double product_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand& demand,
                             const Plan& plan) {
   const auto estimate = plan.kernel->family == Family::Mma ? mma_microseconds : wgmma_microseconds;
-  return estimate(gpu, weight, tokens, plan);
+  return estimate(gpu, weight, demand, plan);
+}
+
+double pass_microseconds(const Gpu& gpu, double bytes) {
+  constexpr double kLaunch = 2.75;
+  return kLaunch + bytes / gpu.bytes_per_microsecond;
 }
 
 double prepare_microseconds(const Gpu& gpu, const PackedShape& weight, int tokens) {
-  constexpr double kLaunch = 2.75;
   constexpr double kBytesPerInput = 3;  // Read in 16 bits, and written in 8.
-  return kLaunch + kBytesPerInput * tokens * weight.columns / gpu.bytes_per_microsecond;
+  return pass_microseconds(gpu, kBytesPerInput * tokens * weight.columns);
 }
 
 }  // namespace sprat::cuda

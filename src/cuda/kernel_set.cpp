@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "cuda/prepare.h"
+#include "cuda/route_kernels.h"
 
 namespace sprat::cuda {
 namespace {
@@ -58,7 +59,10 @@ const KernelSet& KernelSet::get(const Gpu& gpu, int format_index) {
       .first->second;
 }
 
-KernelSet::KernelSet(const Gpu& gpu, int format_index) {
+KernelSet::KernelSet(const Gpu& gpu, int format_index)
+    : sort_routes(Sorting::kernel(), 0),
+      activate_rows(Activating::kernel(), 0),
+      combine_routes(Combining::kernel(), 0) {
   load_kv_kernels();
   for (const Family family : {Family::Mma, Family::Wgmma}) {
     if (family == Family::Wgmma && !gpu.uses_wgmma) continue;

@@ -44,6 +44,10 @@ class KernelSet {
     return prepare_kernels_.at({dtype, operand});
   }
 
+  const LoadedKernel sort_routes;
+  const LoadedKernel activate_rows;
+  const LoadedKernel combine_routes;
+
  private:
   std::vector<MatrixKernel> matrix_kernels_;
   std::map<std::pair<DType, Operand>, LoadedKernel> prepare_kernels_;

@@ -25,6 +25,8 @@ struct Kernel {
   Operand operand;
   BlockTile tile;
   const void* function;
+  /// An mma.sync kernel serves either linear layers or groups; a wgmma kernel serves both.
+  bool is_grouped = false;
 };
 
 /// Each is instantiated in a file of its own, which the build generates for every entry of

@@ -97,12 +97,19 @@ struct TileLayout {
   int bytes = 0;  ///< Codes and factors.
 
   constexpr bool has_zeros() const { return zeros_offset != factor_bytes; }
+  friend bool operator==(const TileLayout&, const TileLayout&) = default;
 };
 
 /// What turns the sums of two neighbouring rows into outputs.
 struct alignas(16) RowTerms {
   float scale[2];
   float bias[2];
+};
+
+/// The part of a declared input format that differs from one expert to the next.
+struct StoredGrid {
+  float scale;
+  int32_t zero_point;
 };
 
 }  // namespace sprat::cuda

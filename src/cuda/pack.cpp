@@ -113,9 +113,20 @@ bool store_scale(float scale, DType type, std::byte* out) {
   }
 }
 
+/// Copies half a panel's rows to every other row of a whole one.
+template <class T>
+void spread_rows(const std::vector<T>& half, int64_t side, std::vector<T>& whole) {
+  const size_t width = half.size() / (kPanelRows / 2);
+  whole.resize(2 * half.size());
+  for (size_t row = 0; row < kPanelRows / 2; ++row) {
+    std::copy_n(&half[row * width], width, &whole[(2 * row + side) * width]);
+  }
+}
+
 class Packer {
  public:
-  Packer(const Segment& segment, std::span<const float> bias) : segment_(segment), bias_(bias) {
+  Packer(const Segment& segment, std::span<const float> bias, RowOrder order)
+      : segment_(segment), bias_(bias), order_(order) {
     // E2M1's formats differ in their scale type too, so that chooses between them.
     const auto fits = [&](Format format) {
       return format.code == segment.code() &&
@@ -144,7 +155,9 @@ class Packer {
     std::atomic<int> next_panel = 0;
     executor.run(executor.concurrency(), [&](int64_t /*worker*/) {
       Band band;
+      Band half;
       for (int panel = next_panel++; panel < image.shape.panels && exact; panel = next_panel++) {
+        read_panel(panel, band, half);
         if (!pack_panel(panel, scale_type, band, image)) exact = false;
       }
     });
@@ -153,6 +166,10 @@ class Packer {
                       image.data.get() + image.shape.source_columns_offset);
     std::ranges::copy(std::as_bytes(segment_.input_scales()),
                       image.data.get() + image.shape.input_scales_offset);
+    if (const InputFormat& declared = segment_.input_format(); declared.is_quantized()) {
+      const StoredGrid grid{declared.scale, declared.zero_point};
+      std::memcpy(image.data.get() + image.shape.grid_offset, &grid, sizeof(grid));
+    }
     return image;
   }
 
@@ -182,7 +199,30 @@ class Packer {
     shape.row_terms_offset = append(tile_rows * kTileRowPairs * sizeof(RowTerms));
     shape.source_columns_offset = append(std::span(plan_.source_columns).size_bytes());
     shape.input_scales_offset = append(segment_.input_scales().size_bytes());
+    shape.declared = segment_.input_format();
+    shape.grid_offset = append(shape.declared.is_quantized() ? sizeof(StoredGrid) : 0);
+    shape.declared.scale = 1;
+    shape.declared.zero_point = 0;
     return shape;
+  }
+
+  int64_t source_row(int64_t row) const {
+    if (order_ == RowOrder::Natural || row >= segment_.rows()) return row;
+    return row / 2 + row % 2 * (segment_.rows() / 2);
+  }
+
+  /// Past the last row, an interleaved band holds whatever follows; those rows are never stored.
+  void read_panel(int64_t panel, Band& band, Band& half) const {
+    const int64_t first = panel * kPanelRows;
+    if (order_ == RowOrder::Natural) return segment_.read({first, first + kPanelRows}, plan_, band);
+    for (const int64_t side : {0, 1}) {
+      const int64_t source = source_row(first + side);
+      segment_.read({source, source + kPanelRows / 2}, plan_, half);
+      spread_rows(half.codes, side, band.codes);
+      spread_rows(half.scales, side, band.scales);
+      spread_rows(half.zeros, side, band.zeros);
+      spread_rows(half.row_scales, side, band.row_scales);
+    }
   }
 
   /// Normalizes the band's rows in place, and stores what undoes that.
@@ -192,16 +232,16 @@ class Packer {
       std::span<float> factors;
       if (segment_.has_run_scales()) {
         factors = std::span(band.scales).subspan(row * plan_.runs(), plan_.runs());
-      } else if (format().code ==
-                 Code::F32) {  // Multiplied as fp16, and with no scales to do this to.
+      } else if (format().code == Code::F32) {
+        // Multiplied as fp16, and with no scales to normalize.
         factors = {reinterpret_cast<float*>(band.codes.data()) + row * plan_.packed_columns,
                    static_cast<size_t>(plan_.packed_columns)};
       }
       terms[row / 2].scale[row % 2] =
           band.row_scales[row] *
           (factors.empty() ? 1 : normalize(factors, top_exponent(format().code)));
-      if (first_row + row < std::ssize(bias_))
-        terms[row / 2].bias[row % 2] = bias_[first_row + row];
+      const int64_t source = source_row(first_row + row);
+      if (source < std::ssize(bias_)) terms[row / 2].bias[row % 2] = bias_[source];
     }
     std::memcpy(image.data.get() + image.shape.row_terms_offset + first_row / 2 * sizeof(RowTerms),
                 terms.data(), sizeof(terms));
@@ -222,7 +262,6 @@ class Packer {
   }
 
   bool pack_panel(int64_t panel, DType scale_type, Band& band, const PackedImage& image) const {
-    segment_.read({panel * kPanelRows, (panel + 1) * kPanelRows}, plan_, band);
     pack_row_terms(panel * kPanelRows, band, image);
     const TileLayout layout = image.shape.tile;
     const int64_t chunks = image.shape.chunks;
@@ -246,14 +285,16 @@ class Packer {
 
   const Segment& segment_;
   std::span<const float> bias_;
+  RowOrder order_;
   ColumnPlan plan_;
   int format_index_ = 0;
 };
 
 }  // namespace
 
-PackedImage pack_image(const Segment& segment, std::span<const float> bias, Executor& executor) {
-  const Packer packer(segment, bias);
+PackedImage pack_image(const Segment& segment, std::span<const float> bias, Executor& executor,
+                       RowOrder order) {
+  const Packer packer(segment, bias, order);
   // Scales that need fp32 nearly always show it in the first rows, so little is packed twice.
   for (DType scale_type = packer.format().narrow_scale_type();; scale_type = DType::F32) {
     if (std::optional<PackedImage> image = packer.pack(scale_type, executor)) {

@@ -20,10 +20,13 @@ struct PackedShape {
   size_t row_terms_offset = 0;
   size_t source_columns_offset = 0;  ///< 0 in natural order.
   size_t input_scales_offset = 0;    ///< 0 if there are none.
+  size_t grid_offset = 0;            ///< Of a `StoredGrid`; 0 unless inputs are rounded.
   size_t bytes = 0;
+  InputFormat declared{};  ///< Without what the `StoredGrid` holds.
 
   Format format() const { return kFormats.at(format_index); }
   int packed_columns() const { return chunks * format().chunk_columns(); }
+  friend bool operator==(const PackedShape&, const PackedShape&) = default;
 };
 
 /// The bytes that go to the GPU, in host memory.
@@ -32,6 +35,14 @@ struct PackedImage {
   std::unique_ptr<std::byte[]> data;
 };
 
-PackedImage pack_image(const Segment& segment, std::span<const float> bias, Executor& executor);
+enum class RowOrder : uint8_t {
+  Natural,
+  /// Row i of the first half is followed by row i of the second, so that one lane has both.
+  Interleaved,
+};
+
+/// `bias` is in the segment's order, and may be short or empty.
+PackedImage pack_image(const Segment& segment, std::span<const float> bias, Executor& executor,
+                       RowOrder order = RowOrder::Natural);
 
 }  // namespace sprat::cuda

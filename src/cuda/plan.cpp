@@ -10,22 +10,23 @@ namespace {
 
 /// Inputs of this many tokens stay in L2 at model widths.
 constexpr int kBandTokens = 1024;
+constexpr int kLargestGridSide = 65535;
 constexpr int kMostWgmmaStages = 12;
 /// Two barriers for each stage, and one for the sums of a split.
 constexpr int kBarrierBytes = (2 * kMostWgmmaStages + 1) * sizeof(uint64_t);
 
-BlockOrder block_order(const PackedShape& weight, int tokens, BlockTile tile) {
-  return {.row_blocks = ceil_div(weight.rows, tile.rows()),
-          .token_blocks = ceil_div(tokens, tile.tokens),
-          .band_blocks = kBandTokens / tile.tokens};
+BlockOrder block_order(const PackedShape& weight, const Demand& demand, BlockTile tile) {
+  const int row_blocks = ceil_div(weight.rows, tile.rows());
+  if (demand.groups != 0) return {row_blocks, demand.most_groups, 1};
+  return {row_blocks, ceil_div(demand.tokens, tile.tokens), kBandTokens / tile.tokens};
 }
 
-std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weight, int tokens,
-                             Tiling tiling) {
+std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weight,
+                             const Demand& demand, Tiling tiling) {
   const BlockTile tile = kernel.tile;
   const int teams = tiling.splits;
   const int threads = teams * tile.row_warps * kWarpLanes;
-  const BlockOrder order = block_order(weight, tokens, tile);
+  const BlockOrder order = block_order(weight, demand, tile);
   const unsigned band_blocks =
       std::bit_ceil(static_cast<unsigned>(std::min(order.band_blocks, order.token_blocks)));
   const unsigned share_bytes = kPanelTiles * weight.tile.bytes;
@@ -34,7 +35,7 @@ std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weig
                        .round_bytes = teams * share_bytes,
                        .inputs_offset = tile.tiles() * weight.tile.bytes};
   schedule.stage_bytes =
-      schedule.inputs_offset + (tile.row_warps == 1 ? tokens : tile.tokens) *
+      schedule.inputs_offset + (tile.row_warps == 1 ? demand.tokens : tile.tokens) *
                                    MmaSchedule::input_pitch(weight.format(), kernel.operand);
   schedule.row_terms_offset =
       teams * std::max(MmaSchedule::kStages * schedule.stage_bytes,
@@ -42,7 +43,8 @@ std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weig
   const int shared_bytes =
       schedule.row_terms_offset + tile.rows() / 2 * static_cast<int>(sizeof(RowTerms));
   if (shared_bytes > kernel.shared_budget() || teams > weight.chunks ||
-      threads > kernel.loaded.most_threads()) {
+      threads > kernel.loaded.most_threads() ||
+      order.token_blocks > kLargestGridSide * static_cast<int>(band_blocks)) {
     return std::nullopt;
   }
   return Plan{
@@ -55,8 +57,8 @@ std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weig
       schedule};
 }
 
-std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& weight, int tokens,
-                               Tiling tiling) {
+std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& weight,
+                               const Demand& demand, Tiling tiling) {
   const BlockTile tile = kernel.tile;
   const int input_bytes = tile.tokens * weight.format().chunk_columns() * size_of(kernel.operand);
   const int weight_bytes = tile.tiles() * weight.tile.bytes;
@@ -64,13 +66,13 @@ std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& we
       kernel.operand == Operand::E4M3 ? tile.tokens * static_cast<int>(sizeof(float)) : 0;
   const int stage_bytes = input_bytes + weight_bytes + scale_bytes;
   const int groups = tile.tokens / kGroupTokens;
-  WgmmaSchedule schedule{.order = block_order(weight, tokens, tile),
+  WgmmaSchedule schedule{.order = block_order(weight, demand, tile),
                          .splits = tiling.splits,
                          .split_chunks = ceil_div(weight.chunks, tiling.splits)};
   const int clusters = std::min(schedule.order.count(), kernel.clusters.at(tiling.splits).resident);
   const bool is_persistent = clusters < schedule.order.count();
   if (schedule.splits > groups || (schedule.splits - 1) * schedule.split_chunks >= weight.chunks ||
-      (is_persistent && schedule.splits > 1)) {
+      ((is_persistent || demand.groups != 0) && schedule.splits > 1)) {
     return std::nullopt;
   }
   schedule.stages =
@@ -115,10 +117,10 @@ CUtensorMap input_map(const Inputs& inputs, int box_tokens) {
 
 }  // namespace
 
-std::optional<Plan> Plan::make(const KernelSet& kernels, const PackedShape& weight, int tokens,
-                               Tiling tiling) {
+std::optional<Plan> Plan::make(const KernelSet& kernels, const PackedShape& weight,
+                               const Demand& demand, Tiling tiling) {
   const MatrixKernel& kernel = kernels.matrix_kernels()[tiling.kernel];
-  return (kernel.family == Family::Mma ? plan_mma : plan_wgmma)(kernel, weight, tokens, tiling);
+  return (kernel.family == Family::Mma ? plan_mma : plan_wgmma)(kernel, weight, demand, tiling);
 }
 
 void Plan::launch(const Product& product, Stream stream) const {

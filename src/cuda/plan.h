@@ -9,13 +9,27 @@
 
 namespace sprat::cuda {
 
+/// What a launch has to multiply.
+struct Demand {
+  int tokens = 0;  ///< With groups, the most in one.
+  Operand operand = Operand::BF16;
+  int groups = 0;       ///< Expected; 0 in a linear layer.
+  int most_groups = 0;  ///< Entries in their list.
+  int experts = 0;      ///< That the groups are expected to cover.
+
+  friend bool operator==(const Demand&, const Demand&) = default;
+  size_t hash() const {
+    return ((groups * size_t{257} + most_groups) * 257 + tokens) * 4 + static_cast<size_t>(operand);
+  }
+};
+
 /// The free choices in running a product.
 struct Tiling {
   int kernel = 0;  ///< In `KernelSet::matrix_kernels`.
   int splits = 1;  ///< Of K: teams in a block for mma.sync, blocks in a cluster for wgmma.
 };
 
-/// A tiling, worked out for one weight and token count.
+/// A tiling, worked out for one weight and demand.
 struct Plan {
   const MatrixKernel* kernel = nullptr;
   int splits = 1;
@@ -23,8 +37,8 @@ struct Plan {
   std::variant<MmaSchedule, WgmmaSchedule> schedule;
 
   /// Nothing, if the tiling does not fit the GPU or would leave part of a block without work.
-  static std::optional<Plan> make(const KernelSet& kernels, const PackedShape& weight, int tokens,
-                                  Tiling tiling);
+  static std::optional<Plan> make(const KernelSet& kernels, const PackedShape& weight,
+                                  const Demand& demand, Tiling tiling);
 
   void launch(const Product& product, Stream stream) const;
 };

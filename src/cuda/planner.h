@@ -1,9 +1,8 @@
 #pragma once
 
-#include <array>
 #include <functional>
-#include <mutex>
 
+#include "cuda/memo.h"
 #include "cuda/plan.h"
 
 namespace sprat::cuda {
@@ -18,33 +17,34 @@ class Planner {
   const PackedShape& weight() const { return weight_; }
   const KernelSet& kernels() const { return kernels_; }
 
-  /// Calls `visit` with every plan that is worth estimating.
-  void for_each_candidate(int tokens, Operand operand,
+  /// The kernels that multiply groups of up to that many slots. One family takes them all, so that
+  /// a route's bits do not depend on which group it lands in.
+  static Family family_for_groups(const Gpu& gpu, int slots);
+
+  /// Calls `visit` with every plan that is worth estimating. A linear layer always has one.
+  void for_each_candidate(const Demand& demand,
                           const std::function<void(Tiling, const Plan&)>& visit) const;
 
   /// The candidate that the cost model expects to be fastest. Never allocates.
-  Plan best(int tokens, Operand operand) const;
+  Plan best(const Demand& demand) const;
 
-  /// The estimate for that candidate.
-  double least_microseconds(int tokens, Operand operand) const;
+  /// The estimate for that candidate; infinite if there is none.
+  double least_microseconds(const Demand& demand) const;
 
-  double microseconds(int tokens, const Plan& plan) const;
+  double microseconds(const Demand& demand, const Plan& plan) const;
 
  private:
   struct Choice {
-    int64_t question = 0;  ///< The token count and the operand.
-    Tiling tiling{};
-    float microseconds = 0;
+    Tiling tiling;
+    double microseconds;
   };
 
-  Choice choose(int tokens, Operand operand) const;
+  Choice choose(const Demand& demand) const;
 
   Gpu gpu_;
   PackedShape weight_;
   const KernelSet& kernels_;
-  /// Recent choices. A search takes as long as several launches.
-  mutable std::array<Choice, 61> remembered_{};
-  mutable std::mutex mutex_;
+  Memo<Demand, Choice> choices_;
 };
 
 }  // namespace sprat::cuda

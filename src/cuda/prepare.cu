@@ -2,6 +2,7 @@
 
 #include "core/input_rounding.h"
 #include "cuda/device/pairs.cuh"
+#include "cuda/device/route_weight.cuh"
 #include "cuda/prepare.h"
 
 namespace sprat::cuda {
@@ -43,14 +44,43 @@ struct Extent {
   }
 };
 
+/// What a block reads and writes.
+struct Assignment {
+  SPRAT_DEVICE explicit Assignment(const Preparation& job) {
+    const Routes& routes = job.routes;
+    if (routes.ids == nullptr) return;
+    const auto token = static_cast<int>(blockIdx.x / routes.top_k);
+    const auto choice = static_cast<int>(blockIdx.x % routes.top_k);
+    const int expert = routes.expert(token, choice);
+    row = routes.slot(token, choice);
+    source_row = job.reads_tokens ? token : row;
+    factor = route_weight(routes, token, choice);
+    image_offset = expert < 0 ? -1 : job.places.offset(expert);
+  }
+
+  /// A section of the first image, moved to this block's.
+  template <class T>
+  SPRAT_DEVICE const T* own(const T* section) const {
+    if (section == nullptr) return nullptr;
+    return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(section) + image_offset);
+  }
+
+  int source_row = static_cast<int>(blockIdx.x);
+  int row = static_cast<int>(blockIdx.x);
+  float factor = 1;
+  int64_t image_offset = 0;  ///< Negative if there is nothing to do.
+};
+
 /// One token's inputs, of type `T`, times their input scales.
 template <class T>
 class Row {
  public:
-  SPRAT_DEVICE explicit Row(const Preparation& job)
-      : values_(reinterpret_cast<const T*>(job.source + blockIdx.x * job.source_stride_bytes)),
-        scales_(job.input_scales),
-        sources_(job.source_columns),
+  SPRAT_DEVICE Row(const Preparation& job, const Assignment& assignment)
+      : values_(reinterpret_cast<const T*>(job.source +
+                                           assignment.source_row * job.source_stride_bytes)),
+        scales_(assignment.own(job.input_scales)),
+        sources_(assignment.own(job.source_columns)),
+        factor_(assignment.factor),
         columns_(job.columns),
         packed_columns_(job.packed_columns) {
     if (!job.stages_row) return;
@@ -66,10 +96,15 @@ class Row {
     __syncthreads();
   }
 
+  /// The input at a packed column, or -1.
+  SPRAT_DEVICE int source_column(int packed) const {
+    return sources_ == nullptr ? packed : sources_[packed];
+  }
+
   /// Columns outside the row are 0.
   SPRAT_DEVICE float at(unsigned column) const {
     if (column >= columns_) return 0;
-    const auto value = static_cast<float>(values_[column]);
+    const float value = __fmul_rn(static_cast<float>(values_[column]), factor_);
     return scales_ == nullptr ? value : __fmul_rn(value, scales_[column]);
   }
 
@@ -82,7 +117,8 @@ class Row {
         const uint4 vector = *reinterpret_cast<const uint4*>(values_ + first + i);
 #pragma unroll
         for (int j = 0; j < kVectorColumns; ++j) {
-          piece[i + j] = static_cast<float>(reinterpret_cast<const T*>(&vector)[j]);
+          piece[i + j] =
+              __fmul_rn(static_cast<float>(reinterpret_cast<const T*>(&vector)[j]), factor_);
         }
       }
       return;
@@ -114,6 +150,7 @@ class Row {
   const T* values_;
   const float* scales_;
   const int32_t* sources_;
+  float factor_;
   unsigned columns_;
   int packed_columns_;
 };
@@ -158,7 +195,10 @@ SPRAT_DEVICE void store_values(const Piece& piece, std::byte* out) {
 template <class T, Operand kOperand>
 class Token {
  public:
-  SPRAT_DEVICE explicit Token(const Preparation& job) : job_(job), row_(job) {}
+  SPRAT_DEVICE Token(const Preparation& job, const Assignment& assignment)
+      : job_(job), row_(job, assignment), out_row_(assignment.row) {
+    if (job.stored_grid != nullptr) stored_grid_ = *assignment.own(job.stored_grid);
+  }
 
   SPRAT_DEVICE void prepare() {
     const int stretch = blockDim.x * kPieceColumns;
@@ -187,7 +227,7 @@ class Token {
       row_.load(first + own, piece);
     }
     const bool is_poisoned = __syncthreads_or(is_nan(poison)) != 0;
-    if (threadIdx.x == 0) job_.token_scales[blockIdx.x] = is_poisoned ? NAN : token_grid.scale;
+    if (threadIdx.x == 0) job_.token_scales[out_row_] = is_poisoned ? NAN : token_grid.scale;
   }
 
  private:
@@ -204,10 +244,16 @@ class Token {
     return job_.fits_range || (rounds() && job_.rounding.scaling == InputFormat::Scaling::PerToken);
   }
 
+  SPRAT_DEVICE InputGrid grid_of(Extent extent) const {
+    InputFormat format = job_.rounding;
+    format.scale = stored_grid_.scale;
+    format.zero_point = stored_grid_.zero_point;
+    return input_grid(format, extent.lowest, extent.highest);
+  }
+
   /// Where inputs are not rounded per token, only its scale matters.
   SPRAT_DEVICE InputGrid grid_of_token(Extent extent) const {
-    if (rounds() && !rounds_groups())
-      return input_grid(job_.rounding, extent.lowest, extent.highest);
+    if (rounds() && !rounds_groups()) return grid_of(extent);
     if (!job_.fits_range) return {1, 0};
     // The largest input lands in [2^13, 2^14), which leaves room for rounding to double it.
     const int exponent = (__float_as_int(fmaxf(extent.highest, -extent.lowest)) >> 23 & 0xFF) - 127;
@@ -215,7 +261,7 @@ class Token {
   }
 
   SPRAT_DEVICE int64_t place_of_group(int column) const {
-    return column / job_.rounding.group_size * job_.padded_tokens + blockIdx.x;
+    return column / job_.rounding.group_size * job_.padded_tokens + out_row_;
   }
 
   SPRAT_DEVICE void store_scattered_grids() const {
@@ -224,7 +270,7 @@ class Token {
          first += int64_t{size} * blockDim.x) {
       Extent extent;
       for (int i = 0; i < size; ++i) extent.include(row_.at(first + i), row_.at(first + i));
-      const InputGrid grid = input_grid(job_.rounding, extent.lowest, extent.highest);
+      const InputGrid grid = grid_of(extent);
       job_.group_scales[place_of_group(first)] = grid.scale;
       if (job_.rounding.asymmetric) job_.group_zero_points[place_of_group(first)] = grid.zero_point;
     }
@@ -232,8 +278,7 @@ class Token {
   }
 
   SPRAT_DEVICE InputGrid scattered_grid(int packed_column) const {
-    const int column =
-        job_.source_columns == nullptr ? packed_column : job_.source_columns[packed_column];
+    const int column = row_.source_column(packed_column);
     const int64_t place = place_of_group(min(max(column, 0), job_.columns - 1));
     return {job_.group_scales[place], job_.rounding.asymmetric ? job_.group_zero_points[place] : 0};
   }
@@ -245,11 +290,11 @@ class Token {
       Extent extent;
       extent.include(piece);
       extent.merge_lanes(job_.group_lanes);
-      grid = input_grid(job_.rounding, extent.lowest, extent.highest);
+      grid = grid_of(extent);
     }
     if (first >= job_.packed_columns) return;
     std::byte* out =
-        job_.operands + (int64_t{blockIdx.x} * job_.packed_columns + first) * size_of(kOperand);
+        job_.operands + (int64_t{out_row_} * job_.packed_columns + first) * size_of(kOperand);
     if constexpr (kIsNarrow) {
       if (rounds_groups() && threadIdx.x % job_.group_lanes == 0) {
         job_.group_scales[place_of_group(first)] = grid.scale;
@@ -274,13 +319,16 @@ class Token {
 
   const Preparation& job_;
   Row<T> row_;
+  int out_row_;
+  StoredGrid stored_grid_{1, 0};
 };
 
 template <class T, Operand kOperand>
-__global__ void __maxnreg__(48) prepare(const __grid_constant__ Preparation job) {
+__global__ void __maxnreg__(56) prepare(const __grid_constant__ Preparation job) {
   wait_for_previous_kernel();
   release_next_kernel();
-  Token<T, kOperand>(job).prepare();
+  const Assignment assignment(job);
+  if (assignment.image_offset >= 0) Token<T, kOperand>(job, assignment).prepare();
 }
 
 template <class T>

@@ -4,11 +4,12 @@
 #include <cstdint>
 
 #include "cuda/layout.h"
+#include "cuda/routes.h"
 
 namespace sprat::cuda {
 
 /// The arguments of the prepare stage, which scales, rounds, gathers and converts inputs into what
-/// the matrix kernels read. One block takes each token.
+/// the matrix kernels read. One block takes each token, or each route.
 struct Preparation {
   /// Each thread converts this many columns at a time.
   static constexpr int kPieceColumns = kStepColumns;
@@ -22,6 +23,7 @@ struct Preparation {
   const int32_t* source_columns;  ///< Null in natural order.
   const float* input_scales;      ///< May be null.
   InputFormat rounding;
+  const StoredGrid* stored_grid;  ///< Completes `rounding`; null if inputs are not rounded.
   /// For rounding per group: how many neighbouring lanes hold a group, or 0 if groups are scattered
   /// over the pieces, which only 16-bit operands allow.
   int group_lanes;
@@ -37,6 +39,12 @@ struct Preparation {
   float* group_scales;
   float* group_zero_points;
   int64_t padded_tokens;
+
+  // In a mixture-of-experts layer, results go to the route's slot, the tables above are those of
+  // its expert, and its weight, if any, multiplies the inputs.
+  Routes routes;
+  Places places;
+  bool reads_tokens;  ///< The source has a row for each token, and not for each slot.
 };
 
 /// The kernel for inputs of that type.

@@ -8,6 +8,8 @@
 
 #include "core/arithmetic.h"
 #include "cuda/layout.h"
+#include "cuda/routes.h"
+#include "sprat/activation.h"
 
 namespace sprat::cuda {
 
@@ -31,6 +33,11 @@ struct Weights {
   int rows = 0;
   int panels = 0;
   int chunks = 0;
+
+  /// Of the image that many bytes further on.
+  constexpr const RowTerms* row_terms_at(uint64_t image_offset) const {
+    return row_terms + image_offset / sizeof(RowTerms);
+  }
 };
 
 /// Tokens in the operand type and in packed column order. Rows start on 16 bytes.
@@ -56,6 +63,13 @@ struct Product {
   Weights weights;
   Inputs inputs;
   Outputs outputs;
+
+  // For a mixture-of-experts layer, whose tokens are slots.
+  Places places{};
+  Groups groups{};
+  /// Each pair of rows is a gate and an up row, stored as one bf16. Only for the mma.sync kernel.
+  bool activates = false;
+  Activation activation{};
 };
 
 /// The order in which blocks take the output: a band of tokens at a time, so that the band's inputs
@@ -86,7 +100,9 @@ struct BlockOrder {
 struct MmaSchedule {
   static constexpr int kStages = 2;
 
-  int band_shift = 0;  ///< The grid is ((row block, token block in band), band); see `BlockOrder`.
+  /// The grid is ((row block, token block in band), band) as in `BlockOrder`, or (row block,
+  /// group).
+  int band_shift = 0;
   unsigned share_bytes = 0;  ///< Of one panel and chunk.
   unsigned round_bytes = 0;  ///< From one of a team's chunks to its next.
   int inputs_offset = 0;     ///< In a stage, which starts with the weights.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/activate.h"
 #include "cuda/device/pairs.cuh"
 #include "cuda/product.h"
 
@@ -42,13 +43,13 @@ SPRAT_DEVICE void scale_tokens(const Inputs& inputs, int token, float4 (&blocks)
 }
 
 /// Finishes and stores blocks of sums for rows `row` and `row + 1`, `kGroupTokens` apart from
-/// `token` on. Nothing is stored outside the output.
+/// `token` on. Nothing is stored past the last row, or from `end_token` on.
 template <int kCount>
 SPRAT_DEVICE void store_blocks(const Product& product, const RowTerms& terms, int row, int token,
-                               float4 (&blocks)[kCount]) {
+                               int end_token, float4 (&blocks)[kCount]) {
   const Outputs& outputs = product.outputs;
   scale_tokens(product.inputs, token, blocks);
-  const int tokens_left = row < product.weights.rows ? product.inputs.tokens - token : 0;
+  const int tokens_left = row < product.weights.rows ? end_token - token : 0;
   const bool has_second_row = row + 1 < product.weights.rows;
   // The type is chosen outside this loop, and the loop is free of branches.
   const auto store_as = [&](int element_bytes, auto store) {
@@ -81,6 +82,21 @@ SPRAT_DEVICE void store_blocks(const Product& product, const RowTerms& terms, in
       store_if(is_inside, address, static_cast<uint16_t>(pair));
       store_if(is_inside && has_second_row, address + 2, static_cast<uint16_t>(pair >> 16));
     });
+  }
+}
+
+/// As `store_blocks`, where the two rows are a gate and an up row.
+SPRAT_DEVICE void store_activated(const Product& product, const RowTerms& terms, int row, int token,
+                                  int end_token, float4 (&block)[1]) {
+  scale_tokens(product.inputs, token, block);
+#pragma unroll 1
+  for (int i = 0; i < 2 && token + i < end_token && row < product.weights.rows; ++i) {
+    const float4 sums = block[0];
+    const float value =
+        activate(product.activation, fmaf(i == 0 ? sums.x : sums.y, terms.scale[0], terms.bias[0]),
+                 fmaf(i == 0 ? sums.z : sums.w, terms.scale[1], terms.bias[1]));
+    std::byte* out = product.outputs.data + (token + i) * product.outputs.stride_bytes;
+    reinterpret_cast<__nv_bfloat16*>(out)[row / 2] = __float2bfloat16(value);
   }
 }
 

@@ -14,7 +14,7 @@
 namespace sprat::cuda {
 
 /// One warp's work. The block's dimensions are (thread in team, team).
-template <int kFormatIndex, Operand kOperand, BlockTile kTile>
+template <int kFormatIndex, Operand kOperand, BlockTile kTile, bool kIsGrouped>
 class MmaWarp {
   static constexpr int kWarpTiles = kTile.warp_tiles;
   static constexpr int kTeamWarps = kTile.row_warps;
@@ -42,17 +42,27 @@ class MmaWarp {
   SPRAT_DEVICE MmaWarp(const Product& product, const MmaSchedule& schedule, std::byte* shared)
       : product_(product), schedule_(schedule), shared_(shared) {
     unsigned row_block = blockIdx.x;
-    if constexpr (kTeamWarps > 1) {
-      row_block >>= schedule.band_shift;
-      const unsigned in_band = blockIdx.x - (row_block << schedule.band_shift);
-      first_token_ = ((blockIdx.y << schedule.band_shift) + in_band) * kTile.tokens;
+    if constexpr (kIsGrouped) {
+      wait_for_previous_kernel();  // The routes decide which weights to read.
+      release_next_kernel();
+      const Group group = product.groups.at(blockIdx.y);
+      first_token_ = group.first_slot;
+      only_token_ = group.token;
+      image_offset_ = group.slots == 0 ? -1 : product.places.offset(group.expert);
+      tokens_ = image_offset_ < 0 ? 0 : group.slots;
+    } else {
+      if constexpr (kTeamWarps > 1) {
+        row_block >>= schedule.band_shift;
+        const unsigned in_band = blockIdx.x - (row_block << schedule.band_shift);
+        first_token_ = ((blockIdx.y << schedule.band_shift) + in_band) * kTile.tokens;
+      }
+      tokens_ = min(kTile.tokens, product.inputs.tokens - first_token_);
     }
     block_tile_ = row_block * kTeamWarps * kWarpTiles;
-    tokens_ = min(kTile.tokens, product.inputs.tokens - first_token_);
   }
 
   SPRAT_DEVICE void run() {
-    if (kTeamWarps > 1 && tokens_ <= 0) return wait_for_previous_kernel();  // In the last band.
+    if ((kIsGrouped || kTeamWarps > 1) && tokens_ <= 0) return wait_for_previous_kernel();
     const std::byte* stage = shared_ + team() * MmaSchedule::kStages * schedule_.stage_bytes;
     int to_other_stage = schedule_.stage_bytes;
     // Only one chunk is requested before the wait: more would delay the inputs, which queue behind.
@@ -60,8 +70,10 @@ class MmaWarp {
     weights.copy_next(stage);
     if (team() == 0) copy_row_terms();
     InputCopier inputs(*this);
-    wait_for_previous_kernel();
-    release_next_kernel();
+    if constexpr (!kIsGrouped) {
+      wait_for_previous_kernel();
+      release_next_kernel();
+    }
     inputs.copy_next(stage);
     commit_copies();
     // Teams of several warps share a barrier, so each makes as many rounds as the first.
@@ -91,8 +103,9 @@ class MmaWarp {
       const Weights& weights = warp.product_.weights;
       const unsigned tile = warp.first_tile() % kPanelTiles;
       const unsigned share = warp.first_tile() / kPanelTiles * weights.chunks + team();
-      from_ = weights.tiles + (uint64_t{share} * warp.schedule_.share_bytes +
-                               (tile * Reader::kCodeBytes + lane() * kPieceBytes));
+      from_ = weights.tiles + warp.image_offset_ +
+              (uint64_t{share} * warp.schedule_.share_bytes +
+               (tile * Reader::kCodeBytes + lane() * kPieceBytes));
       to_factors_ = (kPanelTiles - tile) * Reader::kCodeBytes + tile * weights.layout.factor_bytes;
     }
 
@@ -122,17 +135,24 @@ class MmaWarp {
     SPRAT_DEVICE explicit InputCopier(const MmaWarp& warp) : warp_(warp) {
       const Inputs& inputs = warp.product_.inputs;
       column_ = team() * kChunkBytes + piece();
-      from_ = inputs.data + (warp.first_token_ + token()) * inputs.stride_bytes + column_;
+      from_ = inputs.data + column_;
+      if constexpr (kIsGrouped) {
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass)
+          rows_[pass] = row_of(pass * kPassTokens + token());
+      } else {
+        from_ += (warp.first_token_ + token()) * inputs.stride_bytes;
+      }
     }
 
     SPRAT_DEVICE void copy_next(const std::byte* stage) {
-      constexpr int kPassTokens = kTeamWarps * kWarpLanes / kChunkPieces;
       const Inputs& inputs = warp_.product_.inputs;
       const uint32_t to =
           shared_address(stage) + warp_.schedule_.inputs_offset + token() * kPitch + piece();
       const auto copy = [&](int first) {
+        const int64_t row = kIsGrouped ? rows_[first / kPassTokens] : first;
         copy_input_async(first + token() < warp_.tokens_, column_ < inputs.row_bytes,
-                         to + first * kPitch, from_ + first * inputs.stride_bytes);
+                         to + first * kPitch, from_ + row * inputs.stride_bytes);
       };
       copy(0);
       if (kTile.tokens > kGroupTokens || warp_.tokens_ > kPassTokens) {
@@ -144,12 +164,24 @@ class MmaWarp {
     }
 
    private:
+    static constexpr int kPassTokens = kTeamWarps * kWarpLanes / kChunkPieces;
+    static constexpr int kPasses = kTile.tokens / kPassTokens;
+
+    /// The input row of a place in the group.
+    SPRAT_DEVICE unsigned row_of(int place) const {
+      const Groups& groups = warp_.product_.groups;
+      if (!groups.reads_tokens) return warp_.first_token_ + place;
+      if (groups.list == nullptr || place >= warp_.tokens_) return warp_.only_token_;
+      return groups.slot_tokens[warp_.first_token_ + place];
+    }
+
     static SPRAT_DEVICE int token() { return static_cast<int>(threadIdx.x / kChunkPieces); }
     static SPRAT_DEVICE unsigned piece() { return threadIdx.x % kChunkPieces * kPieceBytes; }
 
     const MmaWarp& warp_;
     const std::byte* from_;
     unsigned column_;
+    unsigned rows_[kPasses];
   };
 
   static SPRAT_DEVICE unsigned lane() {
@@ -185,8 +217,9 @@ class MmaWarp {
   /// Fetched with the first weights, since a miss at the end would add its whole latency.
   SPRAT_DEVICE void copy_row_terms() const {
     constexpr int kPairs = kWarpTiles * kTileRowPairs;
-    copy_async_if(lane() < kPairs, shared_address(row_terms() + warp() * kPairs + lane()),
-                  product_.weights.row_terms + (first_tile() * kTileRowPairs + lane()));
+    copy_async_if(
+        lane() < kPairs, shared_address(row_terms() + warp() * kPairs + lane()),
+        product_.weights.row_terms_at(image_offset_) + (first_tile() * kTileRowPairs + lane()));
   }
 
   SPRAT_DEVICE void multiply(const std::byte* stage) {
@@ -251,8 +284,13 @@ class MmaWarp {
       const RowTerms terms = row_terms()[pair];
       float4 total[] = {
           add_partial_sums(partial + i * kWarpLanes, teams(), kTeamBlocks * kWarpLanes)};
-      store_blocks(product_, terms, block_tile_ * kTileRows + 2 * pair,
-                   first_token_ + i % kGroups * kGroupTokens + lane() % 4 * 2, total);
+      const int row = block_tile_ * kTileRows + 2 * pair;
+      const int token = first_token_ + i % kGroups * kGroupTokens + lane() % 4 * 2;
+      if (kIsGrouped && product_.activates) {
+        store_activated(product_, terms, row, token, first_token_ + tokens_, total);
+      } else {
+        store_blocks(product_, terms, row, token, first_token_ + tokens_, total);
+      }
     }
   }
 
@@ -262,30 +300,34 @@ class MmaWarp {
   unsigned block_tile_;
   int first_token_ = 0;
   int tokens_;
+  int only_token_ = 0;  ///< Of a route that is not sorted.
+  int64_t image_offset_ = 0;
   Sum<kOperand> sums_[kWarpTiles][kGroups][4] = {};
 };
 
 /// Left alone, the compiler spends registers that are worth more as resident warps.
 constexpr int most_mma_registers(int warp_tiles, int tokens) {
-  if (tokens == kGroupTokens) return 64;
+  if (tokens == kGroupTokens) return 56 + 8 * warp_tiles;
   return warp_tiles == 1 ? 48 + tokens : 72 + 3 * tokens / 2;
 }
 
-template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kRowWarps, int kTokens>
+template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kRowWarps, int kTokens,
+          bool kIsGrouped>
 __global__ void __maxnreg__(most_mma_registers(kWarpTiles, kTokens))
     mma_kernel(const __grid_constant__ Product product,
                const __grid_constant__ MmaSchedule schedule) {
   constexpr BlockTile kTile{kWarpTiles, kRowWarps, kTokens};
   extern __shared__ __align__(16) std::byte mma_shared[];
-  MmaWarp<kFormatIndex, kOperand, kTile>(product, schedule, mma_shared).run();
+  MmaWarp<kFormatIndex, kOperand, kTile, kIsGrouped>(product, schedule, mma_shared).run();
 }
 
-template <int kFormatIndex, Operand kOperand, BlockTile... kTiles>
+template <int kFormatIndex, Operand kOperand, bool kIsGrouped, BlockTile... kTiles>
 void add_mma_tiles(std::vector<Kernel>& kernels) {
   (kernels.push_back(
        {Family::Mma, kOperand, kTiles,
         reinterpret_cast<const void*>(mma_kernel<kFormatIndex, kOperand, kTiles.warp_tiles,
-                                                 kTiles.row_warps, kTiles.tokens>)}),
+                                                 kTiles.row_warps, kTiles.tokens, kIsGrouped>),
+        kIsGrouped}),
    ...);
 }
 
@@ -293,8 +335,10 @@ template <int kFormatIndex, Operand kOperand>
 void add_mma_kernels(std::vector<Kernel>& kernels) {
   using T = BlockTile;
   if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
-    add_mma_tiles<kFormatIndex, kOperand, T{1, 1, 8}, T{1, 1, 16}, T{2, 1, 16}, T{2, 4, 16},
+    add_mma_tiles<kFormatIndex, kOperand, false, T{1, 1, 8}, T{1, 1, 16}, T{2, 1, 16}, T{2, 4, 16},
                   T{1, 2, 32}, T{2, 4, 32}, T{2, 4, 64}>(kernels);
+    add_mma_tiles<kFormatIndex, kOperand, true, T{1, 1, 8}, T{2, 1, 8}, T{2, 1, 16}, T{2, 4, 32},
+                  T{2, 4, 64}>(kernels);
   }
 }
 

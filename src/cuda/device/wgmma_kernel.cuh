@@ -51,40 +51,39 @@ class WgmmaBlock {
   SPRAT_DEVICE void produce(const CUtensorMap& input_map) {
     if (thread() != kConsumerThreads) return;
     prefetch_tensor_map(&input_map);
-    // The first lap's weights are requested while the previous kernel is still running.
-    const int early_chunks = min(schedule_.stages, end_chunk_ - first_chunk_);
-    const int early_row_block = schedule_.order.at(first_index()).row_block;
+    // In a linear layer the first lap's weights are requested while the previous kernel still runs.
+    int early_chunks = is_grouped() ? 0 : min(schedule_.stages, end_chunk_ - first_chunk_);
 #pragma unroll 1
-    for (int i = 0; i < early_chunks; ++i) copy_weights(early_row_block, first_chunk_ + i);
+    for (int i = 0; i < early_chunks; ++i)
+      copy_weights(linear_task(first_index()), first_chunk_ + i);
     wait_for_previous_kernel();
     int stage = 0;
-    for (int index = first_index(); index < schedule_.order.count(); index += index_stride()) {
-      const auto [row_block, token_block] = schedule_.order.at(index);
+    for_each_task([&](const Task& task) {
 #pragma unroll 1
       for (int chunk = first_chunk_; chunk < end_chunk_; ++chunk) {
-        if (index != first_index() || chunk >= first_chunk_ + early_chunks) {
-          copy_weights(row_block, chunk);
-        }
-        copy_inputs(input_map, token_block, chunk, stage);
+        if (chunk >= first_chunk_ + early_chunks) copy_weights(task, chunk);
+        copy_inputs(input_map, task.first_token, chunk, stage);
         stage = stage + 1 == schedule_.stages ? 0 : stage + 1;
       }
-    }
+      early_chunks = 0;
+    });
   }
 
   SPRAT_DEVICE void consume() {
     wait_for_previous_kernel();
     release_next_kernel();
     const Turns turns(first_panel() / kWarpTiles);
-    for (int index = first_index(); index < schedule_.order.count(); index += index_stride()) {
-      const auto [row_block, token_block] = schedule_.order.at(index);
-      const int row = (row_block * kPanels + first_panel()) * kPanelRows +
-                      panel_tile() * kTileRows + lane() / 4 * 2;
-      const int token = token_block * kTokens + lane() % 4 * 2;
+    for_each_task([&](const Task& task) {
+      const Weights& weights = product_.weights;
+      const Corner corner{.row = (task.row_block * kPanels + first_panel()) * kPanelRows +
+                                 panel_tile() * kTileRows + lane() / 4 * 2,
+                          .token = task.first_token + lane() % 4 * 2,
+                          .end_token = task.end_token};
       RowTerms terms[kWarpTiles];
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
-        terms[tile] =
-            product_.weights.row_terms[min(row + tile * kPanelRows, product_.weights.rows - 1) / 2];
+        const int row = min(corner.row + tile * kPanelRows, weights.rows - 1);
+        terms[tile] = weights.row_terms_at(task.image_offset)[row / 2];
       }
       Sums sums = {};
       if constexpr (kScaling == Scaling::Sums) {
@@ -93,14 +92,60 @@ class WgmmaBlock {
         multiply(turns, sums);
       }
       if (schedule_.splits == 1) {
-        store(sums, terms, row, token);
+        store(sums, terms, corner);
       } else {
-        return sum_across_cluster(sums, terms, row, token);
+        sum_across_cluster(sums, terms, corner);  // Such a block has only this task.
       }
-    }
+    });
   }
 
  private:
+  /// One block of the output.
+  struct Task {
+    int row_block;
+    int first_token;
+    int end_token;
+    int64_t image_offset;
+  };
+
+  /// Where a lane's first sum goes.
+  struct Corner {
+    int row;
+    int token;
+    int end_token;
+  };
+
+  SPRAT_DEVICE bool is_grouped() const { return product_.groups.most != 0; }
+
+  SPRAT_DEVICE Task linear_task(int index) const {
+    const auto [row_block, token_block] = schedule_.order.at(index);
+    return {row_block, token_block * kTokens, product_.inputs.tokens, 0};
+  }
+
+  /// With groups, all of one group's rows come before the next's. A group is read a task ahead.
+  template <class Visitor>
+  SPRAT_DEVICE void for_each_task(Visitor visit) const {
+    const unsigned row_blocks = schedule_.order.row_blocks;
+    const auto group_of = [&](int index) {
+      const bool exists = is_grouped() && index < schedule_.order.count();
+      return exists ? product_.groups.list[index / row_blocks] : Group{};
+    };
+    Group next = group_of(first_index());
+#pragma unroll 1
+    for (int index = first_index(); index < schedule_.order.count(); index += index_stride()) {
+      Task task;
+      if (is_grouped()) {
+        if (next.slots == 0) return;
+        task = {static_cast<int>(index % row_blocks), next.first_slot, next.first_slot + next.slots,
+                product_.places.offset(next.expert)};
+        next = group_of(index + index_stride());
+      } else {
+        task = linear_task(index);
+      }
+      if (task.image_offset >= 0) visit(task);
+    }
+  }
+
   static SPRAT_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
   /// The grid is (split, block), and a cluster is one row of it.
   static SPRAT_DEVICE int split() { return static_cast<int>(blockIdx.x); }
@@ -127,7 +172,7 @@ class WgmmaBlock {
   }
 
   /// Claims the next stage, for the inputs too.
-  SPRAT_DEVICE void copy_weights(int row_block, int chunk) {
+  SPRAT_DEVICE void copy_weights(const Task& task, int chunk) {
     const Weights& source = product_.weights;
     const uint32_t bytes = panel_bytes();
     ring_.begin_filling(kPanels * bytes + kBoxes * kBoxSize +
@@ -135,27 +180,26 @@ class WgmmaBlock {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
       // Past the last panel, that one is repeated and nothing is stored.
-      const int64_t panel = min(row_block * kPanels + i, source.panels - 1);
+      const int64_t panel = min(task.row_block * kPanels + i, source.panels - 1);
       ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, weights(ring_.stage()) + i * bytes,
-                         source.tiles + (panel * source.chunks + chunk) * bytes, bytes,
-                         ring_.filled(ring_.stage()));
+                         source.tiles + task.image_offset + (panel * source.chunks + chunk) * bytes,
+                         bytes, ring_.filled(ring_.stage()));
     }
     ring_.advance();
   }
 
-  SPRAT_DEVICE void copy_inputs(const CUtensorMap& map, int token_block, int chunk,
+  SPRAT_DEVICE void copy_inputs(const CUtensorMap& map, int first_token, int chunk,
                                 int stage) const {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      const int32_t corner[] = {(chunk * kBoxes + box) * WgmmaSchedule::kBoxBytes,
-                                token_block * kTokens};
+      const int32_t corner[] = {(chunk * kBoxes + box) * WgmmaSchedule::kBoxBytes, first_token};
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
                                 inputs(stage) + box * kBoxSize, &map, corner, ring_.filled(stage));
     }
     if (!has_chunk_scales()) return;
     const Inputs& source = product_.inputs;
     ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, chunk_scales(stage),
-                       source.chunk_scales + chunk * source.padded_tokens + token_block * kTokens,
+                       source.chunk_scales + chunk * source.padded_tokens + first_token,
                        uint32_t{kTokens * sizeof(float)}, ring_.filled(stage));
   }
 
@@ -280,22 +324,23 @@ class WgmmaBlock {
     }
   }
 
-  SPRAT_DEVICE void store(const Sums& sums, const RowTerms (&terms)[kWarpTiles], int row,
-                          int token) const {
+  SPRAT_DEVICE void store(const Sums& sums, const RowTerms (&terms)[kWarpTiles],
+                          Corner corner) const {
 #pragma unroll
     for (int tile = 0; tile < kWarpTiles; ++tile) {
       float4 blocks[kGroups];
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
         blocks[group] = sum_block(&sums[tile][4 * group]);
-      store_blocks(product_, terms[tile], row + tile * kPanelRows, token, blocks);
+      store_blocks(product_, terms[tile], corner.row + tile * kPanelRows, corner.token,
+                   corner.end_token, blocks);
     }
   }
 
   /// Token group g is summed by block g % splits, which receives every block's share over its own
   /// finished ring, as [g / splits][sender][tile][thread].
   SPRAT_DEVICE void sum_across_cluster(const Sums& sums, const RowTerms (&terms)[kWarpTiles],
-                                       int row, int token) const {
+                                       Corner corner) const {
     constexpr int kSlot = kWarpTiles * kConsumerThreads;
     const int splits = schedule_.splits;
     auto* partial = reinterpret_cast<float4*>(shared_) + thread();
@@ -322,8 +367,8 @@ class WgmmaBlock {
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
         float4 total[] = {add_partial_sums(partial + tile * kConsumerThreads, splits, kSlot)};
-        store_blocks(product_, terms[tile], row + tile * kPanelRows, token + group * kGroupTokens,
-                     total);
+        store_blocks(product_, terms[tile], corner.row + tile * kPanelRows,
+                     corner.token + group * kGroupTokens, corner.end_token, total);
       }
     }
   }

@@ -26,20 +26,20 @@ void check_candidates(const Weight& weight, const Matrix& x, Activations mode,
   const auto& segment = dynamic_cast<const cuda::GpuSegment&>(*packed);
   const std::vector<double> expected = reference::linear(weight, x.view(), mode, bias);
   for (const cuda::Kernel& kernel : segment.planner().kernels().matrix_kernels()) {
-    loaded.insert(kernel.function);
+    if (!kernel.is_grouped) loaded.insert(kernel.function);
   }
-  const auto route = segment.route(x.rows, x.dtype);
+  const cuda::InputPath path = segment.path(x.rows, x.dtype);
   const auto check = [&](cuda::Tiling /*tiling*/, const cuda::Plan& plan) {
     seen.insert(plan.kernel->function);
     const Matrix y = run_guarded(Device::cuda(), x, weight.rows(), segment.workspace_bytes(x.rows),
                                  [&](const auto& input, const auto& output, auto workspace) {
-                                   segment.multiply(input, output, {workspace}, route, plan);
+                                   segment.multiply(input, output, {workspace}, path, plan);
                                  });
     EXPECT_LT(relative_error(y.values(), expected), kProductTolerance)
         << text("{}, {} tokens of {}, {}", to_string(weight.scheme()), x.rows, to_string(x.dtype),
                 to_string(plan));
   };
-  segment.planner().for_each_candidate(static_cast<int>(x.rows), route.operand, check);
+  segment.planner().for_each_candidate({static_cast<int>(x.rows), path.operand}, check);
 }
 
 TEST_P(Plans, EveryKernelAndSplitMatchesTheReference) {

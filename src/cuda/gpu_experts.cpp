@@ -1,0 +1,397 @@
+#include "cuda/gpu_experts.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/text.h"
+#include "cuda/backend.h"
+#include "cuda/cost_model.h"
+
+namespace sprat::cuda {
+namespace {
+
+/// A chunk should give each expert a full tile, since every chunk reads the weights again.
+constexpr int kChunkRoutesPerExpert = 256;
+constexpr int kLeastChunkRoutes = 16384;
+constexpr int kMostChunkRoutes = 65536;
+constexpr int64_t kMostChunkBytes = int64_t{1} << 30;
+/// Unsorted routes take several slots each, so their number is bounded apart.
+constexpr int kMostUnsortedRoutes = 256;
+constexpr int kNarrowestSortedGroup = kGroupings[1].wide_slots;
+constexpr size_t kSectionAlignment = 256;
+
+/// Packs one image for each expert, and stacks those of one shape.
+template <class Pack>
+std::vector<std::unique_ptr<Stack>> pack_projection(std::span<const Expert> experts, const Gpu& gpu,
+                                                    const PackContext& context, Pack pack) {
+  struct Pile {
+    std::vector<PackedImage> images;
+    std::vector<int32_t> places;
+  };
+  std::vector<Pile> piles;
+  for (size_t index = 0; index < experts.size(); ++index) {
+    PackedImage image = pack(experts[index]);
+    auto pile =
+        std::ranges::find(piles, image.shape, [](const Pile& p) { return p.images[0].shape; });
+    if (pile == piles.end()) pile = piles.insert(pile, {{}, std::vector(experts.size(), -1)});
+    pile->places[index] = static_cast<int32_t>(pile->images.size());
+    pile->images.push_back(std::move(image));
+  }
+  if (piles.size() == 1) piles[0].places.clear();
+  std::vector<std::unique_ptr<Stack>> stacks;
+  stacks.reserve(piles.size());
+  for (Pile& pile : piles) stacks.push_back(Stack::upload(gpu, pile.images, pile.places, context));
+  return stacks;
+}
+
+std::vector<Segment> gate_and_up(const Expert& expert) {
+  return Segment::split(std::array{*expert.gate, expert.up});
+}
+
+template <class View>
+View rows_of(View view, int64_t first, int64_t count) {
+  using Byte = std::conditional_t<std::is_same_v<View, MatrixView>, std::byte, const std::byte>;
+  view.data = static_cast<Byte*>(view.data) + first * view.row_stride * size_of(view.dtype);
+  view.rows = count;
+  return view;
+}
+
+ConstMatrixView as_input(const MatrixView& view) {
+  return {view.data, view.dtype, view.rows, view.columns, view.device, view.row_stride};
+}
+
+}  // namespace
+
+template <class Visitor>
+void GpuExperts::for_each_stack(Visitor visit) const {
+  for (const Projection* projection : {&gate_, &up_, &down_}) {
+    for (const auto& stack : *projection) visit(*stack, projection != &down_);
+  }
+}
+
+/// Where a chunk's buffers lie, whatever its grouping. The prepare stage's results come first.
+struct GpuExperts::Workspace {
+  Workspace(const GpuExperts& layer, int routes)
+      : hidden_stride(round_up(layer.hidden_, kThreadColumns)),
+        intermediate_stride(round_up(layer.intermediate_, kThreadColumns)) {
+    const int slots = std::max(most_sorted_slots(routes, layer.experts_),
+                               std::min(routes, kMostUnsortedRoutes) * kSlotAlignment);
+    layer.for_each_stack([&](const Stack& stack, bool /*takes_tokens*/) {
+      bytes = std::max(bytes, stack.workspace_bytes(slots));
+    });
+    const auto append = [&](size_t size) {
+      bytes = round_up(bytes, kSectionAlignment) + size;
+      return bytes - size;
+    };
+    const int touched = std::min(routes, layer.experts_);
+    products = append(sizeof(uint16_t) * slots * std::max(2 * intermediate_stride, hidden_stride));
+    activated = append(sizeof(uint16_t) * slots * intermediate_stride);
+    route_slots = append(sizeof(int32_t) * routes);
+    slot_tokens = append(sizeof(int32_t) * slots);
+    wide_list = append(sizeof(Group) * (routes / kNarrowestSortedGroup + touched));
+    narrow_list = append(sizeof(Group) * touched);
+  }
+
+  int64_t hidden_stride;
+  int64_t intermediate_stride;
+  size_t bytes = 0;
+  size_t products;  ///< Of gate and up, and later of down.
+  size_t activated;
+  size_t route_slots;
+  size_t slot_tokens;
+  size_t wide_list;
+  size_t narrow_list;
+};
+
+/// Queues the launches of one chunk of tokens.
+class GpuExperts::Chunk {
+ public:
+  Chunk(const GpuExperts& layer, const GroupLists& lists, bool rounds, const Routing& routing,
+        const RunContext& context)
+      : layer_(layer),
+        lists_(lists),
+        rounds_(rounds),
+        context_(context),
+        tokens_(static_cast<int>(routing.ids.rows)),
+        routes_{.ids = static_cast<const std::byte*>(routing.ids.data),
+                .id_stride_bytes = stride_bytes(routing.ids),
+                .has_wide_ids = routing.ids.dtype == DType::I64,
+                .top_k = static_cast<int>(routing.ids.columns),
+                .experts = layer.experts_,
+                .weights = static_cast<const std::byte*>(routing.weights.data),
+                .weight_stride_bytes = stride_bytes(routing.weights),
+                .weight_type = routing.weights.dtype},
+        space_(layer, tokens_ * routes_.top_k) {}
+
+  void run(const ConstMatrixView& x, const MatrixView& y) {
+    if (lists_.is_sorted()) sort();
+    const int64_t width = layer_.intermediate_;
+    const int64_t stride = space_.intermediate_stride;
+    const MatrixView activated = buffer(space_.activated, width, stride);
+    if (layer_.activates_in_product(lists_)) {
+      project(layer_.up_, x, activated, true);
+    } else {
+      const MatrixView up =
+          buffer(space_.products, layer_.is_interleaved_ ? 2 * width : width, 2 * stride);
+      const MatrixView gate =
+          buffer(space_.products + stride * sizeof(uint16_t), width, 2 * stride);
+      project(layer_.gate_, x, gate);
+      project(layer_.up_, x, up);
+      activate(gate, up, activated);
+    }
+    const MatrixView products = buffer(space_.products, layer_.hidden_, space_.hidden_stride);
+    project(layer_.down_, as_input(activated), products);
+    combine(products, y);
+  }
+
+ private:
+  template <class T>
+  T* at(size_t offset) const {
+    return reinterpret_cast<T*>(context_.workspace.data() + offset);
+  }
+
+  MatrixView buffer(size_t offset, int64_t columns, int64_t stride) const {
+    return {at<void>(offset), DType::BF16, lists_.slots, columns, layer_.options_.device, stride};
+  }
+
+  const KernelSet& kernels() const { return layer_.down_.front()->planner().kernels(); }
+  bool uses_mma() const {
+    return Planner::family_for_groups(layer_.gpu_, lists_.wide.width) == Family::Mma;
+  }
+
+  Routes routes(bool with_weights) const {
+    Routes routes = routes_;
+    if (!with_weights) routes.weights = nullptr;
+    return routes;
+  }
+
+  void sort() {
+    const Sorting job{.routes = routes_,
+                      .tokens = tokens_,
+                      .grouping = lists_.grouping(),
+                      .slots = at<int32_t>(space_.route_slots),
+                      .slot_tokens = uses_mma() ? at<int32_t>(space_.slot_tokens) : nullptr,
+                      .wide_list = at<Group>(space_.wide_list),
+                      .narrow_list = at<Group>(space_.narrow_list),
+                      .most_wide = lists_.wide.most,
+                      .most_narrow = lists_.narrow.most};
+    const int threads = round_up(std::max(tokens_ * routes_.top_k, routes_.experts), kWarpLanes);
+    kernels().sort_routes.launch(
+        {.grid = {1}, .block = {static_cast<unsigned>(std::min(threads, Sorting::kThreads))}},
+        context_.stream, job);
+    routes_.slots = job.slots;
+  }
+
+  void project(const Projection& projection, const ConstMatrixView& x, const MatrixView& y,
+               bool activates = false) const {
+    const bool takes_tokens = &projection != &layer_.down_;
+    for (const auto& stack : projection) {
+      const InputPath path = layer_.path(*stack, takes_tokens, rounds_, x.dtype);
+      // Tensor copies cannot gather, so wgmma needs the tokens laid out by slot.
+      const bool in_place = stack->reads_in_place(x, path) && (uses_mma() || !takes_tokens);
+      const RoutedRows routed{routes(takes_tokens && layer_.options_.weight_on_input), tokens_,
+                              lists_.slots, takes_tokens};
+      Product product = stack->product(
+          in_place ? Stack::in_place(x) : stack->prepare(x, path, context_, routed), y);
+      product.activates = activates;
+      product.activation = layer_.options_.activation;
+      for (const auto& [list, offset] :
+           {std::pair{lists_.wide, space_.wide_list}, {lists_.narrow, space_.narrow_list}}) {
+        if (list.most == 0) continue;
+        product.groups = {.most = list.most,
+                          .list = lists_.is_sorted() ? at<Group>(offset) : nullptr,
+                          .reads_tokens = in_place && takes_tokens,
+                          .slot_tokens = at<int32_t>(space_.slot_tokens),
+                          .routes = routes_};
+        stack->planner().best(list.demand(path.operand)).launch(product, context_.stream);
+      }
+    }
+  }
+
+  void activate(const MatrixView& gate, const MatrixView& up, const MatrixView& out) const {
+    const Activating job{.activation = layer_.options_.activation,
+                         .gate = layer_.gate_.empty() ? nullptr : static_cast<uint16_t*>(gate.data),
+                         .up = static_cast<uint16_t*>(up.data),
+                         .is_interleaved = layer_.is_interleaved_,
+                         .stride = up.row_stride,
+                         .out = static_cast<uint16_t*>(out.data),
+                         .row_pieces = static_cast<int>(out.row_stride / kThreadColumns),
+                         .slots = lists_.slots};
+    const auto blocks =
+        static_cast<unsigned>(ceil_div(int64_t{job.slots} * job.row_pieces, kRowThreads));
+    kernels().activate_rows.launch({.grid = {blocks}, .block = {kRowThreads}}, context_.stream,
+                                   job);
+  }
+
+  void combine(const MatrixView& products, const MatrixView& y) const {
+    const Combining job{.routes = routes(!layer_.options_.weight_on_input),
+                        .products = static_cast<uint16_t*>(products.data),
+                        .product_stride = products.row_stride,
+                        .out = static_cast<std::byte*>(y.data),
+                        .out_stride_bytes = stride_bytes(y),
+                        .dtype = y.dtype,
+                        .columns = layer_.hidden_,
+                        .stores_pieces = size_of(y.dtype) == 2 && has_whole_rows(y, kPieceBytes)};
+    const dim3 grid(tokens_, ceil_div(job.columns, kRowThreads * kThreadColumns));
+    kernels().combine_routes.launch({.grid = grid, .block = {kRowThreads}}, context_.stream, job);
+  }
+
+  const GpuExperts& layer_;
+  const GroupLists& lists_;
+  bool rounds_;
+  const RunContext& context_;
+  int tokens_;
+  Routes routes_;
+  Workspace space_;
+};
+
+GpuExperts::GpuExperts(std::span<const Expert> experts, const MoeOptions& options,
+                       const PackContext& context)
+    : gpu_(Gpu::open(options.device.index)),
+      options_(options),
+      experts_(static_cast<int>(experts.size())),
+      hidden_(static_cast<int>(experts.front().up.columns())),
+      intermediate_(static_cast<int>(experts.front().up.rows())),
+      is_interleaved_(std::ranges::all_of(experts, [](const Expert& expert) {
+        return expert.gate && gate_and_up(expert).size() == 1;
+      })) {
+  const auto project = [&](auto pack) { return pack_projection(experts, gpu_, context, pack); };
+  const auto alone = [&](const Weight& weight, std::span<const float> bias) {
+    return pack_image(Segment::split({&weight, 1}).front(), bias, *context.executor);
+  };
+  if (is_interleaved_) {
+    up_ = project([&](const Expert& expert) {
+      std::vector<float> bias = expert.gate_bias;
+      bias.resize(intermediate_);
+      bias.insert(bias.end(), expert.up_bias.begin(), expert.up_bias.end());
+      return pack_image(gate_and_up(expert).front(), bias, *context.executor,
+                        RowOrder::Interleaved);
+    });
+  } else {
+    if (experts.front().gate)
+      gate_ = project([&](const Expert& e) { return alone(*e.gate, e.gate_bias); });
+    up_ = project([&](const Expert& expert) { return alone(expert.up, expert.up_bias); });
+  }
+  down_ = project([&](const Expert& expert) { return alone(expert.down, expert.down_bias); });
+}
+
+size_t GpuExperts::nbytes() const {
+  size_t bytes = 0;
+  for_each_stack([&](const Stack& stack, bool /*takes_tokens*/) { bytes += stack.nbytes(); });
+  return bytes;
+}
+
+int GpuExperts::chunk_tokens(int64_t top_k) const {
+  const int64_t slot_bytes = 2 * (2 * int64_t{hidden_} + 3 * int64_t{intermediate_});
+  const int64_t routes = std::min<int64_t>(
+      std::clamp(kChunkRoutesPerExpert * experts_, kLeastChunkRoutes, kMostChunkRoutes),
+      kMostChunkBytes / slot_bytes);
+  return static_cast<int>(std::max<int64_t>(routes / top_k, 1));
+}
+
+size_t GpuExperts::workspace_bytes(int64_t tokens, int64_t top_k) const {
+  return Workspace(*this, static_cast<int>(std::min<int64_t>(tokens, chunk_tokens(top_k)) * top_k))
+      .bytes;
+}
+
+InputPath GpuExperts::path(const Stack& stack, bool takes_tokens, bool rounds, DType dtype) const {
+  // A token times its routing weight is an fp32 value.
+  return stack.path(rounds, takes_tokens && options_.weight_on_input ? DType::F32 : dtype);
+}
+
+bool GpuExperts::activates_in_product(const GroupLists& lists) const {
+  return is_interleaved_ && Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma;
+}
+
+/// Of all that differs between groupings; infinite for one that cannot run. Every 16-bit operand
+/// has the same tiles, so the answer for bf16 inputs holds for any.
+double GpuExperts::microseconds(const GroupLists& lists, Question question) const {
+  const bool uses_mma = Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma;
+  if ((!lists.is_sorted() && question.routes > kMostUnsortedRoutes) ||
+      (uses_mma && lists.narrow.most != 0)) {
+    return std::numeric_limits<double>::infinity();
+  }
+  double total = lists.is_sorted() ? pass_microseconds(gpu_, 0) : 0;
+  if (!activates_in_product(lists))
+    total += pass_microseconds(gpu_, 6.0 * question.routes * intermediate_);
+  for_each_stack([&](const Stack& stack, bool takes_tokens) {
+    const InputPath taken = path(stack, takes_tokens, question.rounds, DType::BF16);
+    if (!taken.keeps_values || stack.always_prepares() || (takes_tokens && !uses_mma)) {
+      total += prepare_microseconds(gpu_, stack.shape(), question.routes);
+    }
+    for (const GroupList& list : {lists.wide, lists.narrow}) {
+      if (list.most != 0) total += stack.planner().least_microseconds(list.demand(taken.operand));
+    }
+  });
+  return total;
+}
+
+GpuExperts::Choice GpuExperts::choose(Question question) const {
+  return choices_.get(question, [&] {
+    Choice choice{{}, std::numeric_limits<double>::infinity()};
+    for (const Grouping grouping : kGroupings) {
+      const GroupLists lists(grouping, question.routes, experts_);
+      const double time = microseconds(lists, question);
+      if (time < choice.microseconds) choice = {lists, time};
+    }
+    return choice;
+  });
+}
+
+bool GpuExperts::rounds_inputs(int routes) const {
+  bool declares = false;
+  bool emulates = false;
+  for_each_stack([&](const Stack& stack, bool /*takes_tokens*/) {
+    declares |= stack.declares_rounding();
+    emulates |= stack.declares_rounding() && !stack.rounds_natively();
+  });
+  if (!declares || options_.activations == Activations::Wide) return false;
+  if (options_.activations == Activations::Declared) return true;
+  return !emulates && choose({routes, true}).microseconds < choose({routes, false}).microseconds;
+}
+
+MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype) const {
+  const auto routes = static_cast<int>(std::min<int64_t>(tokens, chunk_tokens(top_k)) * top_k);
+  const bool rounds = rounds_inputs(routes);
+  const GroupLists lists = choose({routes, rounds}).lists;
+  MoeLaunch launch{rounds ? Activations::Declared : Activations::Wide,
+                   lists.is_sorted() ? text("groups of {}", lists.wide.width) : "unsorted"};
+  if (lists.narrow.most != 0) launch.kernel += text(" and {}", lists.narrow.width);
+  for_each_stack([&](const Stack& stack, bool takes_tokens) {
+    const InputPath taken = path(stack, takes_tokens, rounds, takes_tokens ? dtype : DType::BF16);
+    launch.kernel += "; " + to_string(stack.planner().best(lists.wide.demand(taken.operand)));
+  });
+  return launch;
+}
+
+void GpuExperts::forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+                         const RunContext& context) const {
+  const DeviceGuard guard(gpu_.index);
+  const int64_t top_k = routing.ids.columns;
+  const int64_t step = std::min<int64_t>(x.rows, chunk_tokens(top_k));
+  const bool rounds = rounds_inputs(static_cast<int>(step * top_k));
+  for (int64_t first = 0; first < x.rows; first += step) {
+    const int64_t count = std::min(step, x.rows - first);
+    const GroupLists lists = choose({static_cast<int>(count * top_k), rounds}).lists;
+    const Routing own{rows_of(routing.ids, first, count), rows_of(routing.weights, first, count)};
+    Chunk(*this, lists, rounds, own, context)
+        .run(rows_of(x, first, count), rows_of(y, first, count));
+  }
+}
+
+bool GpuExperts::try_forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+                             const RunContext& context, Grouping grouping, bool rounds) const {
+  const Question question{static_cast<int>(x.rows * routing.ids.columns), rounds};
+  const GroupLists lists(grouping, question.routes, experts_);
+  if (microseconds(lists, question) == std::numeric_limits<double>::infinity()) return false;
+  const DeviceGuard guard(gpu_.index);
+  Chunk(*this, lists, rounds, routing, context).run(x, y);
+  return true;
+}
+
+std::unique_ptr<PackedExperts> pack_experts(std::span<const Expert> experts,
+                                            const MoeOptions& options, const PackContext& context) {
+  return std::make_unique<GpuExperts>(experts, options, context);
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,193 @@
+#include "core/activate.h"
+#include "cuda/device/pairs.cuh"
+#include "cuda/device/route_weight.cuh"
+#include "cuda/route_kernels.h"
+#include "sprat/moe.h"
+
+namespace sprat::cuda {
+namespace {
+
+using Bf16 = Pair<Operand::BF16>;
+
+SPRAT_DEVICE void widen(uint4 piece, float (&values)[kThreadColumns]) {
+  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; i += 2) {
+    const float2 pair = Bf16::to_floats(words[i / 2]);
+    values[i] = pair.x;
+    values[i + 1] = pair.y;
+  }
+}
+
+template <Operand kOperand>
+SPRAT_DEVICE uint4 narrow(const float (&values)[kThreadColumns]) {
+  const auto word = [&](int i) { return Pair<kOperand>::from_floats(values[i], values[i + 1]); };
+  return {word(0), word(2), word(4), word(6)};
+}
+
+/// Calls `visit(route, token, expert)` for this thread's routes, reading a few ids at a time.
+template <class Visitor>
+SPRAT_DEVICE void for_each_route(const Sorting& job, Visitor visit) {
+  constexpr int kBatch = 4;
+  const unsigned top_k = job.routes.top_k;
+  const unsigned routes = job.tokens * top_k;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x; first < routes; first += kBatch * blockDim.x) {
+    int experts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned route = first + i * blockDim.x;
+      if (route < routes) experts[i] = job.routes.expert(route / top_k, route % top_k);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned route = first + i * blockDim.x;
+      if (route < routes) visit(route, route / top_k, experts[i]);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(Sorting::kThreads)
+    sort_routes(const __grid_constant__ Sorting job) {
+  __shared__ int next_slot[kMostExperts];  // At first, each expert's count.
+  __shared__ int slots_taken;
+  __shared__ int wide_taken;
+  __shared__ int narrow_taken;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int threads = static_cast<int>(blockDim.x);
+  for (int expert = thread; expert < job.routes.experts; expert += threads) next_slot[expert] = 0;
+  if (thread == 0) slots_taken = wide_taken = narrow_taken = 0;
+  wait_for_previous_kernel();
+  release_next_kernel();
+  __syncthreads();
+  for_each_route(job, [&](int /*route*/, int /*token*/, int expert) {
+    if (expert >= 0) atomicAdd(&next_slot[expert], 1);
+  });
+  __syncthreads();
+
+  for (int expert = thread; expert < job.routes.experts; expert += threads) {
+    const int count = next_slot[expert];
+    if (count == 0) continue;
+    const int first = atomicAdd(&slots_taken, round_up(count, kSlotAlignment));
+    next_slot[expert] = first;
+    const int width = job.grouping.wide_slots;
+    const auto [wide, narrow] = job.grouping.cut(count);
+    Group* list = job.wide_list + atomicAdd(&wide_taken, wide);
+    for (int i = 0; i < wide; ++i)
+      list[i] = {expert, first + i * width, min(width, count - i * width)};
+    if (narrow == 0) continue;
+    job.narrow_list[atomicAdd(&narrow_taken, 1)] = {expert, first + wide * width,
+                                                    count - wide * width};
+  }
+  __syncthreads();
+
+  for (int i = wide_taken + thread; i < job.most_wide; i += threads) job.wide_list[i] = {};
+  for (int i = narrow_taken + thread; i < job.most_narrow; i += threads) job.narrow_list[i] = {};
+  for_each_route(job, [&](int route, int token, int expert) {
+    const int slot = expert < 0 ? -1 : atomicAdd(&next_slot[expert], 1);
+    job.slots[route] = slot;
+    if (slot >= 0 && job.slot_tokens != nullptr) job.slot_tokens[slot] = token;
+  });
+}
+
+/// Unused slots hold anything, and so will their results.
+__global__ void __launch_bounds__(kRowThreads)
+    activate_rows(const __grid_constant__ Activating job) {
+  wait_for_previous_kernel();
+  release_next_kernel();
+  const unsigned index = blockIdx.x * kRowThreads + threadIdx.x;
+  const unsigned slot = index / job.row_pieces;
+  const unsigned piece = index % job.row_pieces;
+  if (slot >= job.slots) return;
+  const auto load = [&](const uint16_t* rows, unsigned at, float (&values)[kThreadColumns]) {
+    widen(reinterpret_cast<const uint4*>(rows + slot * job.stride)[at], values);
+  };
+  float gates[kThreadColumns] = {};
+  float ups[kThreadColumns];
+  if (job.is_interleaved) {
+    float halves[2][kThreadColumns];
+    load(job.up, 2 * piece, halves[0]);
+    load(job.up, 2 * piece + 1, halves[1]);
+#pragma unroll
+    for (int i = 0; i < kThreadColumns; ++i) {
+      gates[i] = halves[2 * i / kThreadColumns][2 * i % kThreadColumns];
+      ups[i] = halves[2 * i / kThreadColumns][2 * i % kThreadColumns + 1];
+    }
+  } else {
+    if (job.gate != nullptr) load(job.gate, piece, gates);
+    load(job.up, piece, ups);
+  }
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; ++i) ups[i] = activate(job.activation, gates[i], ups[i]);
+  reinterpret_cast<uint4*>(job.out)[index] = narrow<Operand::BF16>(ups);
+}
+
+SPRAT_DEVICE void store_sums(const Combining& job, int column,
+                             const float (&sums)[kThreadColumns]) {
+  std::byte* out = job.out + blockIdx.x * job.out_stride_bytes + column * size_of(job.dtype);
+  const uint4 piece =
+      job.dtype == DType::BF16 ? narrow<Operand::BF16>(sums) : narrow<Operand::F16>(sums);
+  if (job.stores_pieces) {
+    *reinterpret_cast<uint4*>(out) = piece;
+    return;
+  }
+  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; ++i) {
+    const bool is_inside = column + i < job.columns;
+    if (job.dtype == DType::F32) {
+      store_if(is_inside, out + 4 * i, __float_as_uint(sums[i]));
+    } else {
+      store_if(is_inside, out + 2 * i, static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16)));
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kRowThreads)
+    combine_routes(const __grid_constant__ Combining job) {
+  static_assert(kMostRoutes <= kRowThreads);
+  constexpr int kBatch = 8;  // Rows in flight.
+  __shared__ int slots[kMostRoutes + kBatch];
+  __shared__ float weights[kMostRoutes];
+  wait_for_previous_kernel();
+  release_next_kernel();
+  const int token = static_cast<int>(blockIdx.x);
+  const int choice = static_cast<int>(threadIdx.x);
+  if (choice < job.routes.top_k) {
+    slots[choice] = job.routes.slot(token, choice);
+    weights[choice] = route_weight(job.routes, token, choice);
+  } else if (choice < kMostRoutes + kBatch) {
+    slots[choice] = -1;
+  }
+  __syncthreads();
+  const int column = static_cast<int>(blockIdx.y * kRowThreads + threadIdx.x) * kThreadColumns;
+  if (column >= job.columns) return;
+  float sums[kThreadColumns] = {};
+#pragma unroll 1
+  for (int first = 0; first < job.routes.top_k; first += kBatch) {
+    uint4 pieces[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint16_t* row = job.products + slots[first + i] * job.product_stride;
+      if (slots[first + i] >= 0) pieces[i] = *reinterpret_cast<const uint4*>(row + column);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (slots[first + i] < 0) continue;
+      float values[kThreadColumns];
+      widen(pieces[i], values);
+#pragma unroll
+      for (int j = 0; j < kThreadColumns; ++j)
+        sums[j] = fmaf(values[j], weights[first + i], sums[j]);
+    }
+  }
+  store_sums(job, column, sums);
+}
+
+}  // namespace
+
+const void* Sorting::kernel() { return reinterpret_cast<const void*>(sort_routes); }
+const void* Activating::kernel() { return reinterpret_cast<const void*>(activate_rows); }
+const void* Combining::kernel() { return reinterpret_cast<const void*>(combine_routes); }
+
+}  // namespace sprat::cuda

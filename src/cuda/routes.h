@@ -1,0 +1,83 @@
+#pragma once
+
+// How kernels find their work in a mixture-of-experts call.
+//
+// A route is one choice of an expert by a token, numbered token * top_k + choice. Each route that
+// is not skipped has a slot: its row in every buffer between the stages. A group is a run of slots
+// of one expert, short enough for one block's tile.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "sprat/dtype.h"
+
+namespace sprat::cuda {
+
+/// A group starts on a multiple of this, so that its scales can be copied in 16-byte pieces.
+inline constexpr int kSlotAlignment = 4;
+
+struct Routes {
+  const std::byte* ids = nullptr;  ///< Null in a linear layer.
+  int64_t id_stride_bytes = 0;
+  bool has_wide_ids = false;
+  int top_k = 1;
+  int experts = 0;
+  const std::byte* weights = nullptr;
+  int64_t weight_stride_bytes = 0;
+  DType weight_type = DType::F32;
+  /// Of each route, or -1. Null if the routes are not sorted: each is then a group of its own.
+  const int32_t* slots = nullptr;
+
+  /// -1 for a route that is skipped.
+  constexpr int expert(int token, int choice) const {
+    const std::byte* row = ids + token * id_stride_bytes;
+    const int64_t id = has_wide_ids
+                           ? static_cast<const int64_t*>(static_cast<const void*>(row))[choice]
+                           : static_cast<const int32_t*>(static_cast<const void*>(row))[choice];
+    return id >= 0 && id < experts ? static_cast<int>(id) : -1;
+  }
+
+  constexpr int slot(int token, int choice) const {
+    const int route = token * top_k + choice;
+    if (slots != nullptr) return slots[route];
+    return expert(token, choice) < 0 ? -1 : route * kSlotAlignment;
+  }
+};
+
+struct alignas(16) Group {
+  int expert = 0;
+  int first_slot = 0;
+  int slots = 0;  ///< 0 in the entries that follow a list's last group.
+  int token = 0;  ///< Of a route that is not sorted.
+};
+
+/// The work of one grouped launch.
+struct Groups {
+  int most = 0;                 ///< Entries in the list; 0 in a linear layer.
+  const Group* list = nullptr;  ///< Null if the routes are not sorted.
+  /// The inputs are the tokens themselves, and not rows by slot. Only for the mma.sync kernel.
+  bool reads_tokens = false;
+  const int32_t* slot_tokens = nullptr;
+  Routes routes;
+
+  constexpr Group at(unsigned index) const {
+    if (list != nullptr) return list[index];
+    const auto token = static_cast<int>(index / routes.top_k);
+    const int expert = routes.expert(token, static_cast<int>(index) - token * routes.top_k);
+    return {expert, static_cast<int>(index) * kSlotAlignment, expert < 0 ? 0 : 1, token};
+  }
+};
+
+/// Where each expert's image lies in a stack of images of one shape.
+struct Places {
+  /// Of each expert, or -1 for one that another stack holds. Null if expert e is in place e.
+  const int32_t* of_expert = nullptr;
+  int64_t image_bytes = 0;
+
+  /// From the first image; negative if the stack does not hold the expert.
+  constexpr int64_t offset(int expert) const {
+    return (of_expert == nullptr ? expert : of_expert[expert]) * image_bytes;
+  }
+};
+
+}  // namespace sprat::cuda

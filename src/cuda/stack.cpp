@@ -1,0 +1,213 @@
+#include "cuda/stack.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/packed_segment.h"
+#include "cuda/prepare.h"
+
+namespace sprat::cuda {
+namespace {
+
+/// Products of two int8 values reach 2^14, so an int32 holds the sum of fewer than 2^17.
+constexpr int kInt8SumLimit = 1 << 17;
+/// The widest block of tokens, whose scales are read whole.
+constexpr int64_t kTokenPadding = 256;
+/// Images start on whole cache lines.
+constexpr size_t kImageAlignment = 256;
+
+bool is_per_group(const InputFormat& format) {
+  return format.is_quantized() && format.scaling == InputFormat::Scaling::PerGroup;
+}
+
+std::optional<Operand> native_operand(const Gpu& gpu, const PackedShape& shape) {
+  const InputFormat& declared = shape.declared;
+  if (shape.tile.has_zeros() || declared.asymmetric) return std::nullopt;
+  const Format format = shape.format();
+  if (declared.type == InputFormat::Type::Int8 && format.decodes_to(Operand::Int8) &&
+      shape.tile.scale_bytes == 0 && !is_per_group(declared) && shape.columns < kInt8SumLimit) {
+    return Operand::Int8;
+  }
+  const bool groups_are_chunks =
+      declared.group_size == format.chunk_columns() && shape.source_columns_offset == 0;
+  if (declared.type == InputFormat::Type::E4M3 && format.decodes_to(Operand::E4M3) &&
+      gpu.uses_wgmma && (!is_per_group(declared) || groups_are_chunks)) {
+    return Operand::E4M3;
+  }
+  return std::nullopt;
+}
+
+int group_lanes(const PackedShape& shape, const InputFormat& rounding) {
+  const unsigned lanes = rounding.group_size / Preparation::kPieceColumns;
+  const bool is_whole = rounding.group_size % Preparation::kPieceColumns == 0 &&
+                        std::has_single_bit(lanes) && lanes <= kWarpLanes;
+  return is_whole && shape.source_columns_offset == 0 ? static_cast<int>(lanes) : 0;
+}
+
+/// Where the prepare stage's results lie. The operands come first.
+struct Workspace {
+  Workspace(const PackedShape& shape, int64_t tokens, Operand operand)
+      : padded_tokens(round_up(tokens, kSlotAlignment) + kTokenPadding),
+        token_scales(tokens * shape.packed_columns() * size_of(operand)),
+        group_scales(token_scales + padded_tokens * sizeof(float)) {
+    const InputFormat& rounding = shape.declared;
+    const int64_t groups =
+        is_per_group(rounding) ? ceil_div<int64_t>(shape.columns, rounding.group_size) : 0;
+    const size_t grid_bytes = groups * padded_tokens * sizeof(float);
+    group_zero_points = group_scales + grid_bytes;
+    bytes = group_zero_points + (rounding.asymmetric ? grid_bytes : 0);
+  }
+
+  int64_t padded_tokens;
+  size_t token_scales;
+  size_t group_scales;
+  size_t group_zero_points;
+  size_t bytes;
+};
+
+}  // namespace
+
+Stack::Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, Places places)
+    : planner_(gpu, shape),
+      memory_(std::move(memory)),
+      places_(places),
+      nbytes_(shape.bytes),
+      native_(native_operand(gpu, shape)) {}
+
+std::unique_ptr<Stack> Stack::upload(const Gpu& gpu, std::span<PackedImage> images,
+                                     std::span<const int32_t> places, const PackContext& context) {
+  const PackedShape shape = images.front().shape;
+  const size_t stride = round_up(shape.bytes, kImageAlignment);
+  const size_t bytes = images.size() * stride + places.size_bytes();
+  std::shared_ptr<void> memory = allocate_packed(context, bytes, Device::cuda(gpu.index));
+  const DeviceGuard guard(gpu.index);
+  auto* next = static_cast<std::byte*>(memory.get());
+  const auto copy = [&](const void* source, size_t size) {
+    auto* stream = static_cast<cudaStream_t>(context.stream);
+    check(cudaMemcpyAsync(next, source, size, cudaMemcpyHostToDevice, stream), "upload a weight");
+    // Kernels read weights before they wait for earlier work, so none may still be writing them.
+    check(cudaStreamSynchronize(stream), "upload a weight");
+  };
+  for (PackedImage& image : images) {
+    copy(image.data.get(), shape.bytes);
+    image.data.reset();
+    next += stride;
+  }
+  if (!places.empty()) copy(places.data(), places.size_bytes());
+  auto stack = std::make_unique<Stack>(
+      gpu, shape, std::move(memory),
+      Places{places.empty() ? nullptr : reinterpret_cast<const int32_t*>(next),
+             static_cast<int64_t>(stride)});
+  stack->nbytes_ = bytes;
+  return stack;
+}
+
+template <class T>
+const T* Stack::section(size_t offset) const {
+  if (offset == 0) return nullptr;
+  return reinterpret_cast<const T*>(static_cast<const std::byte*>(memory_.get()) + offset);
+}
+
+InputPath Stack::path(bool rounds, DType dtype) const {
+  rounds &= declares_rounding();
+  if (rounds && native_) return {.operand = *native_, .rounds = true};
+  const Format format = shape().format();
+  const Operand own = dtype == DType::BF16 ? Operand::BF16 : Operand::F16;
+  if (!rounds && dtype != DType::F32 && shape().input_scales_offset == 0 &&
+      format.decodes_to(own)) {
+    return {.operand = own, .keeps_values = true};
+  }
+  // Whatever has to be rounded anyway goes to fp16, which keeps three more bits.
+  return {.operand = format.decodes_to(Operand::F16) ? Operand::F16 : Operand::BF16,
+          .rounds = rounds};
+}
+
+bool Stack::always_prepares() const {
+  return shape().source_columns_offset != 0 || shape().input_scales_offset != 0;
+}
+
+bool Stack::reads_in_place(const ConstMatrixView& x, InputPath path) const {
+  return path.keeps_values && !always_prepares() && has_whole_rows(x, kPieceBytes);
+}
+
+size_t Stack::workspace_bytes(int64_t rows, Operand operand) const {
+  return Workspace(shape(), rows, operand).bytes;
+}
+
+Inputs Stack::in_place(const ConstMatrixView& x) {
+  return {.data = static_cast<const std::byte*>(x.data),
+          .stride_bytes = stride_bytes(x),
+          .row_bytes = static_cast<int>(x.columns) * size_of(x.dtype),
+          .tokens = static_cast<int>(x.rows)};
+}
+
+Inputs Stack::prepare(const ConstMatrixView& x, InputPath path, const RunContext& context,
+                      const RoutedRows& routed) const {
+  const bool is_routed = routed.routes.ids != nullptr;
+  const int rows = is_routed ? routed.slots : static_cast<int>(x.rows);
+  const Workspace layout(shape(), rows, path.operand);
+  std::byte* workspace = context.workspace.data();
+  const auto floats_at = [&](size_t offset) {
+    return reinterpret_cast<float*>(workspace + offset);
+  };
+  const InputFormat rounding = path.rounds ? shape().declared : InputFormat{};
+  // Codes rounded per token are small already.
+  const bool is_bounded = path.rounds ? !is_per_group(rounding) : path.keeps_values;
+  const int source_bytes = shape().columns * size_of(x.dtype);
+  const Preparation job{
+      .source = static_cast<const std::byte*>(x.data),
+      .source_stride_bytes = stride_bytes(x),
+      .columns = shape().columns,
+      .packed_columns = shape().packed_columns(),
+      .source_columns = section<int32_t>(shape().source_columns_offset),
+      .input_scales = section<float>(shape().input_scales_offset),
+      .rounding = rounding,
+      .stored_grid = path.rounds ? section<StoredGrid>(shape().grid_offset) : nullptr,
+      .group_lanes = group_lanes(shape(), rounding),
+      .fits_range = path.operand == Operand::F16 && !is_bounded,
+      .stages_row =
+          shape().source_columns_offset != 0 && source_bytes <= Preparation::kMostSharedBytes,
+      .operands = workspace,
+      .token_scales = floats_at(layout.token_scales),
+      .group_scales = floats_at(layout.group_scales),
+      .group_zero_points = floats_at(layout.group_zero_points),
+      .padded_tokens = layout.padded_tokens,
+      .routes = routed.routes,
+      .places = places_,
+      .reads_tokens = routed.reads_tokens};
+  const int threads =
+      std::min(round_up(job.packed_columns / Preparation::kPieceColumns, kWarpLanes),
+               Preparation::kMostThreads);
+  const LoadedKernel::Shape launch{
+      .grid = {static_cast<unsigned>(is_routed ? routed.tokens * routed.routes.top_k : rows)},
+      .block = {static_cast<unsigned>(threads)},
+      .shared_bytes = job.stages_row ? source_bytes : 0};
+  planner_.kernels().prepare(x.dtype, path.operand).launch(launch, context.stream, job);
+
+  const int row_bytes = job.packed_columns * size_of(path.operand);
+  const bool has_chunk_scales = size_of(path.operand) == 1 && is_per_group(rounding);
+  return {.data = workspace,
+          .stride_bytes = row_bytes,
+          .row_bytes = row_bytes,
+          .tokens = rows,
+          .token_scales = path.keeps_values ? nullptr : job.token_scales,
+          .chunk_scales = has_chunk_scales ? job.group_scales : nullptr,
+          .padded_tokens = layout.padded_tokens};
+}
+
+Product Stack::product(const Inputs& inputs, const MatrixView& y) const {
+  return {.weights = {.tiles = static_cast<const std::byte*>(memory_.get()),
+                      .row_terms = section<RowTerms>(shape().row_terms_offset),
+                      .layout = shape().tile,
+                      .rows = shape().rows,
+                      .panels = shape().panels,
+                      .chunks = shape().chunks},
+          .inputs = inputs,
+          .outputs = {.data = static_cast<std::byte*>(y.data),
+                      .stride_bytes = stride_bytes(y),
+                      .dtype = y.dtype,
+                      .stores_pairs = size_of(y.dtype) == 2 && has_whole_rows(y, 4)},
+          .places = places_};
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "cuda/planner.h"
+#include "sprat/context.h"
+
+namespace sprat::cuda {
+
+/// How inputs reach the matrix kernel.
+struct InputPath {
+  Operand operand = Operand::F16;
+  bool rounds = false;  ///< As declared.
+  /// The operands are the inputs themselves, though perhaps in another order.
+  bool keeps_values = false;
+};
+
+/// In a mixture-of-experts call, which rows the prepare stage takes and where it puts them.
+struct RoutedRows {
+  Routes routes;  ///< Its weights, if any, multiply the inputs.
+  int tokens = 0;
+  int slots = 0;
+  bool reads_tokens = false;  ///< The source has a row for each token, and not for each slot.
+};
+
+/// Packed weights of one shape and input format on a GPU: one for a linear layer, or those of
+/// several experts. A product is a matrix kernel, after the prepare stage if the input is not
+/// already what that kernel reads.
+class Stack {
+ public:
+  /// `memory` holds the images at `places`, and `gpu` is the current device.
+  Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, Places places = {});
+
+  /// Uploads images of one shape, releasing each. `places` is as `Places::of_expert`, or empty.
+  static std::unique_ptr<Stack> upload(const Gpu& gpu, std::span<PackedImage> images,
+                                       std::span<const int32_t> places, const PackContext& context);
+
+  const Planner& planner() const { return planner_; }
+  const PackedShape& shape() const { return planner_.weight(); }
+  size_t nbytes() const { return nbytes_; }
+
+  bool declares_rounding() const { return shape().declared.is_quantized(); }
+  /// Whether the GPU multiplies rounded inputs in 8 bits. Emulated rounding only adds work.
+  bool rounds_natively() const { return native_.has_value(); }
+
+  /// With `rounds`, inputs are rounded if the weights declare it.
+  InputPath path(bool rounds, DType dtype) const;
+
+  /// Whether every input needs the prepare stage.
+  bool always_prepares() const;
+  bool reads_in_place(const ConstMatrixView& x, InputPath path) const;
+  /// Of the prepare stage; the most is for a 16-bit operand.
+  size_t workspace_bytes(int64_t rows, Operand operand = Operand::F16) const;
+
+  static Inputs in_place(const ConstMatrixView& x);
+  /// Queues the prepare stage. The stack's GPU is current.
+  Inputs prepare(const ConstMatrixView& x, InputPath path, const RunContext& context,
+                 const RoutedRows& routed = {}) const;
+
+  Product product(const Inputs& inputs, const MatrixView& y) const;
+
+ private:
+  template <class T>
+  const T* section(size_t offset) const;
+
+  Planner planner_;
+  std::shared_ptr<void> memory_;
+  Places places_;
+  size_t nbytes_;
+  std::optional<Operand> native_;
+};
+
+/// The stride of a single row is arbitrary, so it is replaced by one that any copy accepts.
+template <class View>
+int64_t stride_bytes(const View& view) {
+  const int64_t size = size_of(view.dtype);
+  return view.rows == 1 ? round_up(view.columns * size, kPieceBytes) : view.row_stride * size;
+}
+
+/// Whether every row starts and ends on a multiple of `bytes`.
+template <class View>
+bool has_whole_rows(const View& view, int bytes) {
+  return reinterpret_cast<uintptr_t>(view.data) % bytes == 0 && stride_bytes(view) % bytes == 0 &&
+         view.columns * size_of(view.dtype) % bytes == 0;
+}
+
+}  // namespace sprat::cuda

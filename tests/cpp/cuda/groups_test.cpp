@@ -1,0 +1,115 @@
+// Every way of grouping a mixture-of-experts layer's routes, and not only those chosen here.
+
+#include <gtest/gtest.h>
+
+#include "core/text.h"
+#include "cuda/gpu_experts.h"
+#include "support/experts.h"
+#include "support/schemes.h"
+
+namespace sprat::test {
+namespace {
+
+using Groupings = OnEachPath;
+SPRAT_ON_PATHS(Groupings, gpu_paths());
+
+/// Nothing, if that grouping cannot run the call.
+std::optional<Matrix> run_grouped(const cuda::GpuExperts& layer, const Matrix& x,
+                                  const Routes& routes, cuda::Grouping grouping, bool rounds) {
+  const DeviceMatrix ids(routes.ids, Device::cuda());
+  const DeviceMatrix weights(routes.weights, Device::cuda());
+  bool ran = false;
+  const Matrix y =
+      run_guarded(Device::cuda(), x, x.columns, layer.workspace_bytes(x.rows, routes.top_k()),
+                  [&](const auto& input, const auto& output, auto workspace) {
+                    ran = layer.try_forward(input, {ids.view(), weights.view()}, output,
+                                            {workspace}, grouping, rounds);
+                  });
+  return ran ? std::optional(y) : std::nullopt;
+}
+
+/// Expert 0 is busy, so that wide groups fill up, and some routes are skipped.
+Routes skewed_routes(Dice& dice, int64_t tokens, int64_t experts) {
+  Routes routes = random_routes(dice, tokens, 2, experts);
+  for (int64_t token = 0; token < tokens; ++token) {
+    if (token % 8 != 0) routes.set_id(token, 0, 0);
+    if (token % 11 == 5) routes.set_id(token, 1, -1);
+  }
+  return routes;
+}
+
+TEST_P(Groupings, EachMatchesTheReference) {
+  Dice dice(1);
+  for (const Scheme& scheme : schemes::kAll) {
+    const auto experts = random_experts(dice, scheme, 5, 400, 136, {.biases = true});
+    const cuda::GpuExperts layer(experts, {.device = device()}, {});
+    for (const int64_t tokens : {64, 290}) {
+      const Matrix x = random_input(dice, tokens == 64 ? DType::F16 : DType::BF16, tokens, 400);
+      const Routes routes = skewed_routes(dice, tokens, 5);
+      for (const Activations mode : {Activations::Wide, Activations::Declared}) {
+        if (mode == Activations::Declared && !scheme.input.is_quantized()) continue;
+        const auto expected =
+            reference::moe(experts, x.view(), routes.view(), {.activations = mode});
+        int groupings_run = 0;
+        for (const cuda::Grouping grouping : cuda::kGroupings) {
+          const auto y = run_grouped(layer, x, routes, grouping, mode == Activations::Declared);
+          if (!y) continue;
+          ++groupings_run;
+          EXPECT_LT(relative_error(y->values(), expected), moe_tolerance(scheme, mode))
+              << text("{}, {}, {} tokens, groups of {} and {}", to_string(scheme), to_string(mode),
+                      tokens, grouping.wide_slots, grouping.narrow_slots);
+        }
+        EXPECT_GE(groupings_run, 5);
+      }
+    }
+  }
+}
+
+/// Which group a route lands in, wide or narrow, depends on the other tokens and on timing.
+TEST_P(Groupings, ATokensBitsDoNotDependOnTheOthersRoutes) {
+  constexpr int64_t kTokens = 290;
+  constexpr int64_t kKept = 20;
+  Dice dice(2);
+  for (const Scheme& scheme :
+       {schemes::kAwq, schemes::kW8a8, schemes::kFp8Block, schemes::kW4afp8}) {
+    const cuda::GpuExperts layer(random_experts(dice, scheme, 4, 512, 256), {.device = device()},
+                                 {});
+    const Matrix x = random_input(dice, DType::BF16, kTokens, 512);
+    const Routes crowded = skewed_routes(dice, kTokens, 4);
+    Routes sparse = crowded;
+    for (int64_t route = 2 * kKept; route < 2 * kTokens; ++route)
+      sparse.set_id(route / 2, route % 2, -1);
+    for (const cuda::Grouping grouping : cuda::kGroupings) {
+      const auto among_many = run_grouped(layer, x, crowded, grouping, true);
+      if (!among_many) continue;
+      const auto among_few = run_grouped(layer, x, sparse, grouping, true);
+      EXPECT_TRUE(std::ranges::equal(std::span(among_many->bytes).first(x.offset(kKept, 0)),
+                                     std::span(among_few->bytes).first(x.offset(kKept, 0))))
+          << text("{}, groups of {} and {}", to_string(scheme), grouping.wide_slots,
+                  grouping.narrow_slots);
+    }
+  }
+}
+
+TEST(GroupLists, HoldTheGroupsOfAnyRouting) {
+  Dice dice(3);
+  for (int round = 0; round < 2000; ++round) {
+    const auto experts = static_cast<int>(dice.roll(1, 300));
+    const auto routes = static_cast<int>(dice.roll(1, dice.pick({20, 5000})));
+    std::vector<int> counts(dice.roll(1, experts));
+    for (int route = 0; route < routes; ++route) ++counts[dice.roll(0, std::ssize(counts) - 1)];
+    const cuda::Grouping grouping = cuda::kGroupings[dice.roll(1, std::size(cuda::kGroupings) - 1)];
+    cuda::GroupLists room(grouping, routes, experts);
+    for (const int count : counts) {
+      const auto [wide, narrow] = grouping.cut(count);
+      ASSERT_GE(wide * grouping.wide_slots + narrow * grouping.narrow_slots, count);
+      room.wide.most -= wide;
+      room.narrow.most -= narrow;
+      room.slots -= round_up(count, cuda::kSlotAlignment);
+    }
+    ASSERT_GE(std::min({room.wide.most, room.narrow.most, room.slots}), 0) << "round " << round;
+  }
+}
+
+}  // namespace
+}  // namespace sprat::test

@@ -11,11 +11,11 @@ SPRAT_INLINE float sigmoid(float value) { return 1 / (1 + exponential(-value)); 
 
 /// `gate` is not read by an ungated activation.
 SPRAT_INLINE float activate(const Activation& activation, float gate, float up) {
-  if (activation.limit > 0) {
-    gate = gate > activation.limit ? activation.limit : gate;
-    up = up > activation.limit ? activation.limit : up;
-    up = up < -activation.limit ? -activation.limit : up;
-  }
+  // A branch around the clamps would keep loops from vectorizing.
+  const float limit = activation.limit > 0 ? activation.limit : INFINITY;
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up;
+  up = up < -limit ? -limit : up;
   switch (activation.kind) {
     case Activation::Kind::Silu: return gate * sigmoid(gate) * up;
     case Activation::Kind::Gelu: return gate * normal_cdf(gate) * up;

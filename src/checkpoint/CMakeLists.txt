@@ -6,6 +6,8 @@ sprat_component(checkpoint
   code_sources.cpp
   dialect.cpp
   draft.cpp
+  expert_config.cpp
+  expert_layers.cpp
   expert_stack.cpp
   json.cpp
   mapped_file.cpp

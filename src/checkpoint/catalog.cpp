@@ -85,14 +85,13 @@ void Catalog::add_module(std::string_view name) {
 }
 
 void Catalog::add_stack(std::string_view name) {
-  using enum Projection;
   const ExpertStack stack(model_, name);
-  // All experts have the same types and shapes, so one stands for the rest.
-  if (!account_for(stack.module(0, Gate)) || !account_for(stack.module(0, Down))) {
-    fail("{}: only a part of these stacked experts is quantized", name);
-  }
-  for (int64_t expert = 0; expert < stack.experts(); ++expert) {
-    for (const Projection projection : {Gate, Up, Down}) {
+  for (const Projection projection : stack.projections()) {
+    // All experts have the same types and shapes, so one stands for the rest.
+    if (!account_for(stack.module(0, projection))) {
+      fail("{}: only a part of these stacked experts is quantized", name);
+    }
+    for (int64_t expert = 0; expert < stack.experts(); ++expert) {
       modules_.push_back(stack.module_name(expert, projection));
     }
   }
@@ -144,13 +143,11 @@ Catalog::Location Catalog::locate(std::string_view name) const {
       std::ranges::any_of(module.entries(), holds_codes, &Module::Entry::tensor)) {
     return {std::move(module)};
   }
-  if (const auto part = ExpertName::parse(name)) {
-    const auto stored = tensors().starting_with(text("{}.gate_up_proj", part->stack));
-    if (std::ranges::any_of(stored, [](auto& t) { return ExpertStack::name_for(t).has_value(); })) {
-      const ExpertStack stack(model_, part->stack);
-      if (part->expert < stack.experts()) {
-        return {stack.module(part->expert, part->projection), stack, part->projection};
-      }
+  if (const auto part = ExpertName::parse(name);
+      part && ExpertStack::exists(tensors(), part->stack)) {
+    const ExpertStack stack(model_, part->stack);
+    if (stack.has(*part) && stack.module_name(part->expert, part->projection) == name) {
+      return {stack.module(part->expert, part->projection), stack, part->projection};
     }
   }
   fail("{}: the checkpoint has no module of this name with a weight", name);

@@ -21,10 +21,12 @@ class Catalog {
   Catalog& operator=(const Catalog&) = delete;
 
   std::string_view dialect() const { return recognition_.name(); }
+  const Model& model() const { return model_; }
   const TensorTable& tensors() const { return model_.tensors; }
   const std::vector<std::string>& modules() const { return modules_; }
   const std::vector<std::string>& host_tensors() const { return host_tensors_; }
 
+  bool is_quantized(std::string_view name) const;
   Weight weight(std::string_view name) const;
   std::vector<float> bias(std::string_view name) const;
   std::optional<KvScales> kv_scales(std::string_view attention) const;
@@ -52,7 +54,6 @@ class Catalog {
   bool account_for(Module module);
 
   Use& use_of(const Tensor& tensor) { return uses_[tensors().index_of(tensor)]; }
-  bool is_quantized(std::string_view name) const;
   Module module_named(std::string_view name) const;
   Location locate(std::string_view name) const;
   std::optional<Draft> read(Module& module) const;

@@ -1,9 +1,11 @@
 #include "sprat/checkpoint.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "checkpoint/catalog.h"
+#include "checkpoint/expert_layers.h"
 #include "checkpoint/mapped_file.h"
 #include "checkpoint/recognition.h"
 #include "checkpoint/safetensors.h"
@@ -17,14 +19,23 @@ using Mappings = std::set<std::shared_ptr<const checkpoint::MappedFile>>;
 
 struct Checkpoint::State {
   State(std::string_view config_text, Recognition recognition, std::vector<Tensor> tensors)
-      : catalog(std::move(recognition), std::move(tensors)), dialect(catalog.dialect()) {
+      : catalog(std::move(recognition), std::move(tensors)),
+        dialect(catalog.dialect()),
+        expert_layers(checkpoint::find_expert_layers(catalog.tensors())) {
     constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
     config =
         config_text.substr(config_text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
   }
 
+  void check_expert_layer(std::string_view prefix) const {
+    if (std::ranges::binary_search(expert_layers, prefix, checkpoint::natural_less)) return;
+    fail("{}: the checkpoint has no routed experts under this name; {}", prefix,
+         expert_layers.empty() ? "it has none at all" : "its first are " + expert_layers.front());
+  }
+
   checkpoint::Catalog catalog;
   std::string dialect;
+  std::vector<std::string> expert_layers;
   std::string config;
   Mappings mappings;
 };
@@ -63,6 +74,18 @@ Weight Checkpoint::weight(std::string_view module) const { return state_->catalo
 
 std::vector<float> Checkpoint::bias(std::string_view module) const {
   return state_->catalog.bias(module);
+}
+
+const std::vector<std::string>& Checkpoint::expert_layers() const { return state_->expert_layers; }
+
+ExpertLayer Checkpoint::experts(std::string_view prefix) const {
+  state_->check_expert_layer(prefix);
+  return read_expert_layer(state_->catalog, prefix);
+}
+
+ExpertContents Checkpoint::expert_contents(std::string_view prefix) const {
+  state_->check_expert_layer(prefix);
+  return list_expert_layer(state_->catalog, prefix);
 }
 
 std::optional<KvScales> Checkpoint::kv_scales(std::string_view attention) const {

@@ -11,8 +11,16 @@ namespace sprat::checkpoint {
 namespace {
 
 constexpr std::string_view kProjections[] = {"gate_proj", "up_proj", "down_proj"};
+constexpr std::string_view kNumberedProjections[] = {"w1", "w3", "w2"};
+constexpr std::string_view kUp = "up_proj";
 constexpr std::string_view kGateUp = "gate_up_proj";
 constexpr std::string_view kDown = "down_proj";
+
+bool has_matrices(const TensorTable& tensors, std::string_view stack, std::string_view leaf) {
+  return std::ranges::any_of(
+      tensors.starting_with(text("{}.{}", stack, leaf)),
+      [&](const Tensor& tensor) { return ExpertStack::name_for(tensor) == stack; });
+}
 
 /// The tensor with a projection's codes: the one with its bare name, or else its largest.
 const Tensor& codes_of(const TensorTable& tensors, std::string_view stack, std::string_view leaf) {
@@ -47,26 +55,39 @@ std::vector<float> alternate(const std::vector<float>& values, size_t first) {
 }  // namespace
 
 std::optional<ExpertName> ExpertName::parse(std::string_view module) {
-  const auto* projection = std::ranges::find(kProjections, leaf_of(module));
-  const std::string_view number = leaf_of(parent_of(module));
-  int64_t expert = -1;
-  std::from_chars(number.data(), number.data() + number.size(), expert);
-  if (projection == std::end(kProjections) || expert < 0 || std::to_string(expert) != number) {
-    return std::nullopt;
+  for (int projection = 0; projection < std::ssize(kProjections); ++projection) {
+    const std::string_view leaf = leaf_of(module);
+    if (leaf != kProjections[projection] && leaf != kNumberedProjections[projection]) continue;
+    const std::string_view number = leaf_of(parent_of(module));
+    int64_t expert = -1;
+    std::from_chars(number.data(), number.data() + number.size(), expert);
+    if (expert < 0 || std::to_string(expert) != number) break;
+    return ExpertName{parent_of(parent_of(module)), expert, static_cast<Projection>(projection)};
   }
-  return ExpertName{parent_of(parent_of(module)), expert,
-                    static_cast<Projection>(projection - std::begin(kProjections))};
+  return std::nullopt;
 }
 
 std::optional<std::string_view> ExpertStack::name_for(const Tensor& tensor) {
-  const std::string_view leaf = leaf_of(tensor.name);
-  if (tensor.shape.size() < 3 || !(leaf.starts_with(kGateUp) || leaf.starts_with(kDown))) {
-    return std::nullopt;
-  }
+  if (tensor.shape.size() < 3 || !is_member(leaf_of(tensor.name))) return std::nullopt;
   return parent_of(tensor.name);
 }
 
+bool ExpertStack::exists(const TensorTable& tensors, std::string_view name) {
+  return has_matrices(tensors, name, kGateUp) || has_matrices(tensors, name, kUp);
+}
+
+bool ExpertStack::is_member(std::string_view leaf) {
+  return leaf.starts_with(kGateUp) || leaf.starts_with(kUp) || leaf.starts_with(kDown);
+}
+
 ExpertStack::ExpertStack(const Model& model, std::string_view name) : model_(&model), name_(name) {
+  gated_ = has_matrices(model.tensors, name, kGateUp) || !has_matrices(model.tensors, name, kUp);
+  if (!gated_) {
+    // Here shapes cannot tell, and nothing that stores these transposes them.
+    experts_ = codes_of(model.tensors, name, kUp).shape[0];
+    codes_of(model.tensors, name, kDown);
+    return;
+  }
   const Tensor& gate_up = codes_of(model.tensors, name, kGateUp);
   const Tensor& down = codes_of(model.tensors, name, kDown);
   experts_ = gate_up.shape[0];
@@ -78,12 +99,22 @@ ExpertStack::ExpertStack(const Model& model, std::string_view name) : model_(&mo
   if (gate_up.shape[transposed_ ? 2 : 1] % 2 != 0) reject(gate_up, "as many gate rows as up rows");
 }
 
+std::span<const Projection> ExpertStack::projections() const {
+  static constexpr Projection kAll[] = {Projection::Gate, Projection::Up, Projection::Down};
+  return std::span(kAll).subspan(gated_ ? 0 : 1);
+}
+
+bool ExpertStack::has(const ExpertName& part) const {
+  return part.expert < experts_ && (gated_ || part.projection != Projection::Gate);
+}
+
 std::string ExpertStack::module_name(int64_t expert, Projection projection) const {
   return text("{}.{}.{}", name_, expert, kProjections[static_cast<int>(projection)]);
 }
 
 Module ExpertStack::module(int64_t expert, Projection projection) const {
-  std::string name = text("{}.{}", name_, projection == Projection::Down ? kDown : kGateUp);
+  const std::string_view first = gated_ ? kGateUp : kUp;
+  std::string name = text("{}.{}", name_, projection == Projection::Down ? kDown : first);
   std::vector<Module::Entry> entries;
   for (const Tensor& tensor : model_->tensors.starting_with(name)) {
     entries.push_back({tensor.name == name ? "weight" : tensor.name.substr(name.size() + 1),
@@ -93,7 +124,7 @@ Module ExpertStack::module(int64_t expert, Projection projection) const {
 }
 
 Weight ExpertStack::select(StoredWeight weight, Projection projection) const {
-  if (projection == Projection::Down) return Weight(std::move(weight));
+  if (projection == Projection::Down || !gated_) return Weight(std::move(weight));
   const int64_t side = projection == Projection::Gate ? 0 : 1;
   const int64_t rows = weight.rows / 2;
   if (!interleaved_) {
@@ -120,7 +151,7 @@ Weight ExpertStack::select(StoredWeight weight, Projection projection) const {
 }
 
 std::vector<float> ExpertStack::select(std::vector<float> bias, Projection projection) const {
-  if (projection == Projection::Down) return bias;
+  if (projection == Projection::Down || !gated_) return bias;
   const int64_t side = projection == Projection::Gate ? 0 : 1;
   if (interleaved_) return alternate(bias, side);
   const int64_t rows = std::ssize(bias) / 2;

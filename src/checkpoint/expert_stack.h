@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,7 +13,7 @@ namespace sprat::checkpoint {
 
 enum class Projection : uint8_t { Gate, Up, Down };
 
-/// What "<stack>.<expert>.<gate|up|down>_proj" refers to.
+/// What "<stack>.<expert>.<gate|up|down>_proj" or "<stack>.<expert>.<w1|w3|w2>" refers to.
 struct ExpertName {
   static std::optional<ExpertName> parse(std::string_view module);
 
@@ -22,7 +23,8 @@ struct ExpertName {
 };
 
 /// Experts stored together, in `<stack>.gate_up_proj`, `<stack>.down_proj` and tensors whose names
-/// add "_<suffix>" to those. One expert's share of them is an ordinary module to a dialect.
+/// add "_<suffix>" to those. Ungated experts have `<stack>.up_proj` instead of the first. One
+/// expert's share of them is an ordinary module to a dialect.
 class ExpertStack {
  public:
   static constexpr int64_t kMaxExperts = 65536;
@@ -30,9 +32,16 @@ class ExpertStack {
   /// The stack that a tensor is one of the matrices of, if any.
   static std::optional<std::string_view> name_for(const Tensor& tensor);
 
+  /// Whether experts are stacked under this name.
+  static bool exists(const TensorTable& tensors, std::string_view name);
+  /// Whether a tensor called "<stack>.<leaf>" would be part of the stack.
+  static bool is_member(std::string_view leaf);
+
   ExpertStack(const Model& model, std::string_view name);
 
   int64_t experts() const { return experts_; }
+  std::span<const Projection> projections() const;
+  bool has(const ExpertName& part) const;
   std::string module_name(int64_t expert, Projection projection) const;
 
   /// For gate and for up, this holds the rows of both.
@@ -46,6 +55,7 @@ class ExpertStack {
   const Model* model_;
   std::string name_;
   int64_t experts_ = 0;
+  bool gated_ = true;
   bool transposed_ = false;
   bool interleaved_ = false;  ///< Gate and up take turns, row by row, instead of a half each.
 };

@@ -29,7 +29,8 @@ struct RouterOptions {
 
 /// Chooses each token's best experts, in fp32, best first; the lower id wins a tie. `logits` is
 /// [tokens, experts] of fp32, fp16 or bf16. `ids` (int32) and `weights` (fp32) are [tokens, top_k]
-/// on the same device. It needs no workspace, and keeps the contract of a forward.
+/// on the same device. It needs no workspace, and keeps the contract of a forward. A token's ids
+/// are always distinct and in range: a NaN counts as best, so that it shows in the weights.
 void route(const ConstMatrixView& logits, const RouterOptions& options, const MatrixView& ids,
            const MatrixView& weights, const RunContext& context = {});
 

@@ -9,6 +9,7 @@ sprat_component(cpu
   moe.cpp
   pack.cpp
   product.cpp
+  router.cpp
   routes.cpp)
 
 # Only these files are compiled beyond the baseline, and dispatch.cpp asks the CPU before it calls

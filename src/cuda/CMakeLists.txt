@@ -30,6 +30,7 @@ sprat_component(cuda
   planner.cpp
   prepare.cu
   route_kernels.cu
+  router.cu
   runtime.cpp
   stack.cpp
   ${mma_sources})

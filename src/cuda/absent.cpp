@@ -37,6 +37,12 @@ void load_kv(const ConstKvView& cache, const KvScaleView& /*scales*/, const KvVi
   refuse(cache.device.index);
 }
 
+void route(const ConstMatrixView& logits, const RouterOptions& /*options*/,
+           const MatrixView& /*ids*/, const MatrixView& /*weights*/,
+           const RunContext& /*context*/) {
+  refuse(logits.device.index);
+}
+
 std::unique_ptr<PackedExperts> pack_experts(std::span<const Expert> /*experts*/,
                                             const MoeOptions& options,
                                             const PackContext& /*context*/) {

@@ -10,6 +10,7 @@
 #include "core/packed_segment.h"
 #include "core/segment.h"
 #include "sprat/kv_cache.h"
+#include "sprat/router.h"
 
 namespace sprat::cuda {
 
@@ -33,6 +34,10 @@ void store_kv(const ConstKvView& states, const KvScaleView& scales, const KvView
               const RunContext& context);
 void load_kv(const ConstKvView& cache, const KvScaleView& scales, const KvView& states,
              const RunContext& context);
+
+/// As in sprat/router.h, with checked arguments and at least one token.
+void route(const ConstMatrixView& logits, const RouterOptions& options, const MatrixView& ids,
+           const MatrixView& weights, const RunContext& context);
 
 /// The experts have been checked: they have one shape, and a gate exactly if the activation does.
 std::unique_ptr<PackedExperts> pack_experts(std::span<const Expert> experts,

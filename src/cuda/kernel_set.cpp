@@ -64,6 +64,7 @@ KernelSet::KernelSet(const Gpu& gpu, int format_index)
       activate_rows(Activating::kernel(), 0),
       combine_routes(Combining::kernel(), 0) {
   load_kv_kernels();
+  router_kernel(gpu.index);
   for (const Family family : {Family::Mma, Family::Wgmma}) {
     if (family == Family::Wgmma && !gpu.uses_wgmma) continue;
     for (const Kernel& kernel : compiled_kernels(

@@ -31,6 +31,9 @@ struct MatrixKernel : Kernel {
 /// Loads the FP8 cache's kernels on the current device, so that its first call does not have to.
 void load_kv_kernels();
 
+/// The router's kernel on a device. It is loaded on first use, and with every `KernelSet`.
+const LoadedKernel& router_kernel(int device);
+
 /// Every kernel that a weight of one format can need, loaded on one GPU.
 class KernelSet {
  public:

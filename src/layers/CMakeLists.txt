@@ -2,4 +2,5 @@ sprat_component(layers
   device.cpp
   kv_cache.cpp
   linear.cpp
-  moe.cpp)
+  moe.cpp
+  router.cpp)

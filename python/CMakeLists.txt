@@ -10,6 +10,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/layouts.cpp
   bindings/linear.cpp
   bindings/module.cpp
+  bindings/moe.cpp
+  bindings/reference.cpp
   bindings/tensor.cpp
   bindings/weight.cpp)
 target_link_libraries(_core PRIVATE sprat sprat_internal)

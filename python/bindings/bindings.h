@@ -54,6 +54,8 @@ void bind_device(nb::module_& module);
 void bind_weight(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_moe(nb::module_& module);
+void bind_reference(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 

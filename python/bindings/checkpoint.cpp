@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
 
@@ -18,6 +19,21 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("unquantized_tensors", &Checkpoint::unquantized_tensors)
       .def("weight", &Checkpoint::weight, "module"_a, WithoutGil())
       .def("bias", &Checkpoint::bias, "module"_a)
+      .def_prop_ro("expert_layers", &Checkpoint::expert_layers)
+      .def(
+          "experts",
+          [](const Checkpoint& self, std::string_view prefix) {
+            ExpertLayer layer = self.experts(prefix);
+            return std::tuple(std::move(layer.experts), layer.activation, layer.weight_on_input);
+          },
+          "prefix"_a, WithoutGil())
+      .def(
+          "expert_contents",
+          [](const Checkpoint& self, std::string_view prefix) {
+            ExpertContents contents = self.expert_contents(prefix);
+            return std::pair(std::move(contents.modules), std::move(contents.unquantized_tensors));
+          },
+          "prefix"_a)
       .def(
           "kv_scales",
           [](const Checkpoint& self, std::string_view attention) {

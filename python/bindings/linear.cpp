@@ -4,33 +4,23 @@
 #include <nanobind/stl/tuple.h>
 
 #include <array>
-#include <bit>
 #include <optional>
 #include <tuple>
 
 #include "bindings.h"
+#include "layer.h"
 
 namespace sprat::python {
 namespace {
 
 constexpr size_t kStackWorkspaceBytes = size_t{32} << 10;
 
-/// Takes memory from `empty`, which returns a torch tensor of that many bytes.
-Allocator torch_allocator(nb::handle empty) {
-  return [empty](size_t bytes, Device /*device*/) {
-    const nb::gil_scoped_acquire gil;
-    const nb::object tensor = empty(bytes);
-    return owned_by(std::bit_cast<void*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")())), tensor);
-  };
-}
-
 void construct(Linear* self, const std::vector<Weight>& parts,
                const std::optional<nb::capsule>& bias, int device, std::string_view activations,
                const nb::callable& empty, uintptr_t stream) {
   LinearOptions options{device_of(device), parse_activations(activations)};
   if (bias) options.bias = floats_of(*bias);
-  const PackContext context{.allocator = torch_allocator(empty),
-                            .stream = std::bit_cast<Stream>(stream)};
+  const PackContext context = pack_context(empty, stream);
   const nb::gil_scoped_release unlocked;
   new (self) Linear(parts, options, context);
 }
@@ -40,8 +30,7 @@ size_t try_forward(const Linear& self, const nb::capsule& x, const nb::capsule& 
                    uintptr_t workspace, size_t workspace_bytes) {
   const ConstMatrixView input = const_matrix_of(x);
   const MatrixView output = matrix_of(y);
-  RunContext context{.workspace = {std::bit_cast<std::byte*>(workspace), workspace_bytes},
-                     .stream = std::bit_cast<Stream>(stream)};
+  RunContext context = run_context(stream, workspace, workspace_bytes);
   // A CPU decoding step needs little, and a tensor for it would cost a fifth of the call.
   alignas(kAlignment) std::array<std::byte, kStackWorkspaceBytes> on_stack;
   if (workspace == 0 && !input.device.is_cuda()) context.workspace = on_stack;

@@ -31,6 +31,8 @@ NB_MODULE(_core, module) {
   bind_weight(module);
   bind_checkpoint(module);
   bind_linear(module);
+  bind_moe(module);
+  bind_reference(module);
   bind_layouts(module);
   bind_kv_cache(module);
 }

@@ -2,30 +2,29 @@
 
 #include <nanobind/stl/pair.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "bindings.h"
 #include "core/text.h"
 #include "sprat/quantize.h"
-#include "sprat/reference.h"
 
 namespace sprat::python {
 namespace {
 
 using Bounds = std::pair<int64_t, int64_t>;
 
-void reference_linear(const Weight& weight, const nb::capsule& x, std::string_view activations,
-                      const nb::capsule& out) {
-  const ConstMatrixView input = const_matrix_of(x);
-  const std::span<std::byte> output = host_bytes_of(out, DType::F64);
-  const nb::gil_scoped_release unlocked;
-  const std::vector<double> y = reference::linear(weight, input, parse_activations(activations));
-  const std::span<const std::byte> bytes = std::as_bytes(std::span(y));
-  if (bytes.size() != output.size()) {
-    fail("{}: found room for {} bytes, needed {}", weight.name(), output.size(), bytes.size());
-  }
-  std::ranges::copy(bytes, output.begin());
+/// Rounds an unquantized weight, which may be a strided part of a stack of experts.
+Weight quantize_plain(const Weight& weight, std::string_view scheme) {
+  const Code code = weight.scheme().code;
+  if (!is_plain(code)) fail("{} is already quantized, and is never rounded twice", weight.name());
+  const int64_t row_bytes = weight.columns() * unpacked_bytes(code);
+  std::vector<uint8_t> bytes(weight.rows() * row_bytes);
+  weight.read_codes({0, weight.rows()}, {0, weight.columns()}, bytes.data(), row_bytes);
+  const DType half = code == Code::BF16 ? DType::BF16 : DType::F16;
+  Tensor matrix = Tensor::owning(code == Code::F32 ? DType::F32 : half,
+                                 {weight.rows(), weight.columns()}, std::move(bytes));
+  matrix.name = weight.name();
+  return quantize(matrix, scheme);
 }
 
 }  // namespace
@@ -68,7 +67,7 @@ void bind_weight(nb::module_& module) {
       "quantize",
       [](const Tensor& matrix, std::string_view scheme) { return quantize(matrix, scheme); },
       "matrix"_a, "scheme"_a, WithoutGil());
-  module.def("reference_linear", reference_linear, "weight"_a, "x"_a, "activations"_a, "out"_a);
+  module.def("quantize_plain", quantize_plain, "weight"_a, "scheme"_a, WithoutGil());
 }
 
 }  // namespace sprat::python

@@ -6,19 +6,25 @@ from typing import TYPE_CHECKING
 from sprat.errors import Error
 
 if TYPE_CHECKING:
-    from sprat import kv_cache, layouts
+    from sprat import kv_cache, layouts, reference
+    from sprat.activation import Activation
     from sprat.checkpoint import Checkpoint
     from sprat.devices import default_device, kernel_path
     from sprat.hosts.transformers import load
     from sprat.linear import Launch, Linear
+    from sprat.moe import Moe, MoeLaunch
+    from sprat.router import route
     from sprat.weight import Weight, quantize
 
 __version__ = "0.1.0"
 __all__ = [
+    "Activation",
     "Checkpoint",
     "Error",
     "Launch",
     "Linear",
+    "Moe",
+    "MoeLaunch",
     "Weight",
     "default_device",
     "kernel_path",
@@ -26,21 +32,27 @@ __all__ = [
     "layouts",
     "load",
     "quantize",
+    "reference",
+    "route",
 ]
 
 # torch and transformers take seconds to import, so each name is imported when first used. Every
 # module imports torch before the extension, which then shares torch's OpenMP runtime.
 _HOMES = {
+    "Activation": "activation",
     "Checkpoint": "checkpoint",
     "Launch": "linear",
     "Linear": "linear",
+    "Moe": "moe",
+    "MoeLaunch": "moe",
     "Weight": "weight",
     "default_device": "devices",
     "kernel_path": "devices",
     "load": "hosts.transformers",
     "quantize": "weight",
+    "route": "router",
 }
-_SUBMODULES = ("kv_cache", "layouts")
+_SUBMODULES = ("kv_cache", "layouts", "reference")
 
 
 def __getattr__(name: str) -> object:

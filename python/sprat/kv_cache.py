@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from sprat import _core
+from sprat import _core, ops
 from sprat.devices import current_stream
 from sprat.errors import Error
 from sprat.tensors import describe
@@ -67,8 +67,6 @@ def _fake(source: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None
     """The operators only write to `out`."""
 
 
-_library = torch.library.Library("sprat", "FRAGMENT")
 for _name, _transfer in (("store_kv", _core.store_kv), ("load_kv", _core.load_kv)):
-    _library.define(f"{_name}(Tensor source, Tensor scales, Tensor(a!) out) -> ()")
-    _library.impl(_name, partial(_kernel, _transfer), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sprat::{_name}", _fake, lib=_library)
+    _schema = f"{_name}(Tensor source, Tensor scales, Tensor(a!) out) -> ()"
+    ops.define(_schema, partial(_kernel, _transfer), _fake)

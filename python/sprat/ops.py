@@ -1,6 +1,7 @@
 """Runs a packed layer on torch tensors: directly, and as an operator that torch can trace."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,29 +11,76 @@ from sprat import _core
 from sprat.devices import current_stream
 from sprat.errors import Error
 
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_library = torch.library.Library("sprat", "FRAGMENT")
+
+
+def define(schema: str, kernel: Callable[..., object], fake: Callable[..., object]) -> None:
+    """Adds an operator to `torch.ops.sprat`, for every device."""
+    name = _library.define(schema)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sprat::{name}", fake, lib=_library)
+
+
+def needs_dispatcher(*inputs: torch.Tensor) -> bool:
+    """The dispatcher costs as much as a small product, so only calls that need it go there."""
+    if _is_compiling() or _dispatch_modes() or _is_jit_tracing():
+        return True
+    for x in inputs:  # noqa: SIM110 (a generator would double the cost)
+        if type(x) is not torch.Tensor or x.requires_grad or x.is_neg():
+            return True
+    return False
+
+
+def as_rows(x: torch.Tensor) -> Any:
+    """A capsule of [..., columns] whose rows are evenly spaced and dense, copied only if needed."""
+    if not x.is_contiguous():
+        x = x.reshape(-1, x.shape[-1])
+        if x.stride(1) != 1 or x.stride(0) < x.shape[1]:
+            x = x.contiguous()
+    return to_dlpack(x)
+
 
 def run_linear(layer: _core.Linear, x: torch.Tensor, out_features: int) -> torch.Tensor:
     """`x` is [..., in_features] with any strides. This is the hot path of eager decoding."""
-    *leading, in_features = x.shape
+    *leading, _ = x.shape
     y = x.new_empty(*leading, out_features)
-    if not x.is_contiguous():
-        x = x.reshape(-1, in_features)
-        if x.stride(1) != 1 or x.stride(0) < in_features:
-            x = x.contiguous()
-    source, target, stream = to_dlpack(x), to_dlpack(y), current_stream(x.get_device())
+    source, target, stream = as_rows(x), to_dlpack(y), current_stream(x.get_device())
     if needed := layer.try_forward(source, target, stream, 0, 0):
         workspace = x.new_empty(needed, dtype=torch.uint8)
         layer.try_forward(source, target, stream, workspace.data_ptr(), needed)
     return y
 
 
+def run_moe(
+    layer: _core.Moe, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """`x` is [..., hidden_features] and the others are [..., top_k], with any strides."""
+    shape = x.shape
+    y = x.new_empty(*shape)
+    needed = layer.workspace_bytes(x.numel() // shape[-1], ids.shape[-1])
+    workspace = x.new_empty(needed, dtype=torch.uint8)
+    layer.forward(
+        as_rows(x),
+        as_rows(ids),
+        as_rows(weights),
+        to_dlpack(y),
+        current_stream(x.get_device()),
+        workspace.data_ptr(),
+        needed,
+    )
+    return y
+
+
 # A graph names a layer by a handle: a one-byte tensor on the layer's device, of which only the
 # address matters. A tensor is an input of the graph, so layers of one shape share compiled code,
 # where a number would be compiled in. CUDA graphs treat a module's tensors as fixed in place.
-_layers: dict[int, _core.Linear] = {}
+_layers: dict[int, Any] = {}
 
 
-def handle_for(layer: _core.Linear, device: torch.device) -> torch.Tensor:
+def handle_for(layer: _core.Linear | _core.Moe, device: torch.device) -> torch.Tensor:
     """A new handle, which keeps `layer` alive."""
     handle = torch.empty(1, dtype=torch.uint8, device=device)
     _layers[handle.data_ptr()] = layer
@@ -40,26 +88,32 @@ def handle_for(layer: _core.Linear, device: torch.device) -> torch.Tensor:
     return handle
 
 
-def _linear(x: torch.Tensor, handle: torch.Tensor, out_features: int) -> torch.Tensor:
+def _layer_of(handle: torch.Tensor) -> Any:
     layer = _layers.get(handle.data_ptr())
     if layer is None:
         raise Error("a graph that calls a sprat layer cannot be copied, frozen or saved")
-    return run_linear(layer, x, out_features)
+    return layer
 
 
-def _refuse_backward(gradient: torch.Tensor, handle: torch.Tensor, in_features: int) -> None:
+def _refuse_backward(gradient: torch.Tensor, source: torch.Tensor) -> None:
     raise Error("sprat layers are for inference, and have no backward pass")
 
 
-def _fake(x: torch.Tensor, handle: torch.Tensor, features: int) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], features))
-
-
-_library = torch.library.Library("sprat", "FRAGMENT")
-for _name, _kernel in (("linear", _linear), ("linear_backward", _refuse_backward)):
-    _library.define(f"{_name}(Tensor x, Tensor handle, int features) -> Tensor")
-    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sprat::{_name}", _fake, lib=_library)
+define(
+    "linear(Tensor x, Tensor handle, int features) -> Tensor",
+    lambda x, handle, features: run_linear(_layer_of(handle), x, features),
+    lambda x, handle, features: x.new_empty((*x.shape[:-1], features)),
+)
+define(
+    "moe(Tensor x, Tensor ids, Tensor weights, Tensor handle) -> Tensor",
+    lambda x, ids, weights, handle: run_moe(_layer_of(handle), x, ids, weights),
+    lambda x, ids, weights, handle: x.new_empty(x.shape),
+)
+define(
+    "refuse_backward(Tensor gradient, Tensor source) -> Tensor",
+    _refuse_backward,
+    lambda gradient, source: source.new_empty(source.shape),
+)
 
 
 class _WithoutBackward(torch.autograd.Function):
@@ -69,21 +123,19 @@ class _WithoutBackward(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, handle: torch.Tensor, out_features: int) -> Any:
-        ctx.save_for_backward(handle)
-        ctx.in_features = x.shape[-1]
-        return torch.ops.sprat.linear(x, handle, out_features)
+    def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> Any:
+        ctx.save_for_backward(source)
+        return result.clone()  # An input that is returned could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        (handle,) = ctx.saved_tensors
-        return torch.ops.sprat.linear_backward(gradient, handle, ctx.in_features), None, None
+        (source,) = ctx.saved_tensors
+        return gradient, torch.ops.sprat.refuse_backward(gradient, source)
 
 
-def traced_linear(x: torch.Tensor, handle: torch.Tensor, out_features: int) -> torch.Tensor:
-    """`run_linear` through the dispatcher, where tracers and autograd see it."""
-    operator = torch.ops.sprat.linear
-    if x.requires_grad and torch.is_grad_enabled():
-        operator = _WithoutBackward.apply
-    y: torch.Tensor = operator(x, handle, out_features)
-    return y
+def without_backward(result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+    """`result`, which an operator computed from detached `sources`, as autograd must see it."""
+    for source in sources:
+        if source.requires_grad and torch.is_grad_enabled():
+            result = _WithoutBackward.apply(result, source)
+    return result

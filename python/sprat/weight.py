@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack
 
 from sprat import _core
 from sprat.errors import Error, explained
-from sprat.tensors import native_matrix
+from sprat.tensors import describe, native_matrix, on_host
 
 Source = Callable[[], _core.Weight]
 
@@ -69,6 +69,11 @@ class Weight:
         self.native.dequantize(to_dlpack(values))
         return values
 
+    def as_applied(self) -> torch.Tensor:
+        """The float32 matrix that multiplies an input: `dequantize()` times `input_scales`."""
+        values, scales = self.dequantize(), self.input_scales
+        return values if scales is None else values * scales
+
     def __getitem__(self, index: slice | tuple[slice, slice]) -> Weight:
         """Any non-empty range of rows and of columns. A cut may pass through a group."""
         cuts = index if isinstance(index, tuple) else (index, slice(None))
@@ -87,3 +92,12 @@ class Weight:
 def quantize(matrix: torch.Tensor, scheme: str) -> Weight:
     """Rounds a matrix [outputs, inputs] to the nearest codes of a scheme, such as "int4-g128"."""
     return Weight(_core.quantize(native_matrix(matrix, "weight"), str(scheme)))
+
+
+def checked_bias(bias: object, name: str, rows: int) -> torch.Tensor:
+    """A float32 copy, on the host, of the bias of a weight with that many rows."""
+    if not (isinstance(bias, torch.Tensor) and bias.shape == (rows,) and bias.is_floating_point()):
+        raise Error(
+            f"{name}: the bias is {describe(bias)}, needed [{rows}] of a floating-point type"
+        )
+    return on_host(bias, torch.float32).clone()

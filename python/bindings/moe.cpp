@@ -1,0 +1,123 @@
+#include "sprat/moe.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
+#include <optional>
+#include <utility>
+
+#include "bindings.h"
+#include "core/text.h"
+#include "layer.h"
+#include "sprat/router.h"
+
+namespace sprat::python {
+namespace {
+
+using OptionalTensor = std::optional<nb::capsule>;
+
+std::vector<float> bias_of(const OptionalTensor& bias) {
+  const std::span<float> values = bias ? floats_of(*bias) : std::span<float>();
+  return {values.begin(), values.end()};
+}
+
+void construct_expert(Expert* self, std::optional<Weight> gate, Weight up, Weight down,
+                      const OptionalTensor& gate_bias, const OptionalTensor& up_bias,
+                      const OptionalTensor& down_bias) {
+  new (self) Expert{std::move(gate),    std::move(up),    std::move(down),
+                    bias_of(gate_bias), bias_of(up_bias), bias_of(down_bias)};
+}
+
+void construct_moe(Moe* self, const std::vector<Expert>& experts, const Activation& activation,
+                   bool weight_on_input, int device, std::string_view activations,
+                   const nb::callable& empty, uintptr_t stream) {
+  const MoeOptions options{device_of(device), parse_activations(activations), activation,
+                           weight_on_input};
+  const PackContext context = pack_context(empty, stream);
+  const nb::gil_scoped_release unlocked;
+  new (self) Moe(experts, options, context);
+}
+
+void forward_moe(const Moe& self, const nb::capsule& x, const nb::capsule& ids,
+                 const nb::capsule& weights, const nb::capsule& y, uintptr_t stream,
+                 uintptr_t workspace, size_t workspace_bytes) {
+  const ConstMatrixView input = const_matrix_of(x);
+  const Routing routing{const_matrix_of(ids), const_matrix_of(weights)};
+  const MatrixView output = matrix_of(y);
+  const nb::gil_scoped_release unlocked;
+  self.forward(input, routing, output, run_context(stream, workspace, workspace_bytes));
+}
+
+void route_tokens(const nb::capsule& logits, const OptionalTensor& correction_bias,
+                  const nb::capsule& ids, const nb::capsule& weights, uintptr_t stream,
+                  std::string_view scoring, int groups, int top_groups, int group_score_terms,
+                  bool renormalize, float scale) {
+  const ConstMatrixView input = const_matrix_of(logits);
+  RouterOptions options{parse_scoring(scoring), nullptr,     groups, top_groups,
+                        group_score_terms,      renormalize, scale};
+  if (correction_bias) {
+    const ConstMatrixView bias = const_matrix_of(*correction_bias);
+    if (bias.dtype != DType::F32 || bias.rows != 1 || bias.columns != input.columns ||
+        bias.device != input.device) {
+      fail("router: the correction bias is {} [{}, {}] on {}, needed float32 [{}] on {}",
+           to_string(bias.dtype), bias.rows, bias.columns, to_string(bias.device), input.columns,
+           to_string(input.device));
+    }
+    options.correction_bias = static_cast<const float*>(bias.data);
+  }
+  const MatrixView chosen = matrix_of(ids);
+  const MatrixView factors = matrix_of(weights);
+  const nb::gil_scoped_release unlocked;
+  route(input, options, chosen, factors, run_context(stream, 0, 0));
+}
+
+}  // namespace
+
+void bind_moe(nb::module_& module) {
+  module.attr("MOST_ROUTES") = kMostRoutes;
+
+  nb::class_<Activation>(module, "Activation")
+      .def_static("parse", parse_activation, "name"_a)
+      .def_prop_ro("name", [](const Activation& self) { return to_string(self.kind); })
+      .def_rw("limit", &Activation::limit)
+      .def_rw("alpha", &Activation::alpha)
+      .def_rw("beta", &Activation::beta)
+      .def_rw("linear_beta", &Activation::linear_beta);
+
+  nb::class_<Expert>(module, "Expert")
+      .def("__init__", construct_expert, "gate"_a.none(), "up"_a, "down"_a, "gate_bias"_a.none(),
+           "up_bias"_a.none(), "down_bias"_a.none())
+      .def_ro("gate", &Expert::gate, nb::rv_policy::copy)
+      .def_ro("up", &Expert::up, nb::rv_policy::copy)
+      .def_ro("down", &Expert::down, nb::rv_policy::copy)
+      .def_ro("gate_bias", &Expert::gate_bias)
+      .def_ro("up_bias", &Expert::up_bias)
+      .def_ro("down_bias", &Expert::down_bias)
+      .def(
+          "slice",
+          [](const Expert& self, int64_t begin, int64_t end) { return self.slice({begin, end}); },
+          "begin"_a, "end"_a);
+
+  nb::class_<Moe>(module, "Moe")
+      .def("__init__", construct_moe, "experts"_a, "activation"_a, "weight_on_input"_a, "device"_a,
+           "activations"_a, "empty"_a, "stream"_a)
+      .def_prop_ro("hidden_features", &Moe::hidden_features)
+      .def_prop_ro("intermediate_features", &Moe::intermediate_features)
+      .def_prop_ro("nbytes", &Moe::nbytes)
+      .def(
+          "launch",
+          [](const Moe& self, int64_t tokens, int64_t top_k, std::string_view dtype) {
+            const MoeLaunch launch = self.launch(tokens, top_k, parse_dtype(dtype));
+            return std::pair(to_string(launch.activations), launch.kernel);
+          },
+          "tokens"_a, "top_k"_a, "dtype"_a)
+      // No argument names: nanobind then dispatches these by its fastest route.
+      .def("workspace_bytes", &Moe::workspace_bytes)
+      .def("forward", forward_moe);
+
+  module.def("route", route_tokens, "logits"_a, "correction_bias"_a.none(), "ids"_a, "weights"_a,
+             "stream"_a, "scoring"_a, "groups"_a, "top_groups"_a, "group_score_terms"_a,
+             "renormalize"_a, "scale"_a);
+}
+
+}  // namespace sprat::python

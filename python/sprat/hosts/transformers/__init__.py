@@ -1,4 +1,4 @@
-"""Loads a checkpoint as a transformers model whose linear layers run in sprat."""
+"""Loads a checkpoint as a transformers model whose linear layers and experts run in sprat."""
 
 from sprat.hosts.transformers.loader import LayerReport, Loader, load
 

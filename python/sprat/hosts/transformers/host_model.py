@@ -26,6 +26,9 @@ def load_host_model(
         for name, (shape, dtype) in plan.stand_ins.items()
     }
     tensors |= {f"{module}.bias": checkpoint.bias(module) for module in plan.host_biases}
+    tensors |= {
+        f"{module}.weight": checkpoint.weight(module).as_applied() for module in plan.host_matrices
+    }
     for name in plan.host_tensors:
         tensors[name] = checkpoint.tensor(name)
         checkpoint.native.release_pages()

@@ -1,7 +1,6 @@
 """`sprat.load`."""
 
 import logging
-import math
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,14 +11,17 @@ from transformers import PreTrainedModel
 from sprat import _core, devices
 from sprat.checkpoint import Checkpoint
 from sprat.errors import Error
-from sprat.hosts.transformers import fp8_cache
+from sprat.hosts.transformers import fp8_cache, routers
+from sprat.hosts.transformers.expert_plan import ExpertLayer, check_experts
+from sprat.hosts.transformers.host_experts import find_experts
 from sprat.hosts.transformers.host_model import load_host_model
 from sprat.hosts.transformers.plan import Layer, Plan
 from sprat.hosts.transformers.policy import reason_to_keep
 from sprat.hosts.transformers.skeleton import build_skeleton, checked_dtype
-from sprat.hosts.transformers.weights import weight_of
+from sprat.hosts.transformers.weights import experts_of, weight_of
 from sprat.hub import ModelFiles
 from sprat.linear import Linear
+from sprat.moe import Moe
 
 _log = logging.getLogger("sprat")
 
@@ -28,7 +30,7 @@ Progress = Callable[[int, int], None]
 
 
 class LayerReport(NamedTuple):
-    """What became of one linear layer."""
+    """What became of one linear layer, or of one layer of experts."""
 
     scheme: str
     reason: str  #: "as stored", "quantized at load", or why `quantize=` left it alone.
@@ -70,31 +72,39 @@ class Loader:
         self.skeleton = build_skeleton(
             self.files.folder, dtype, attn_implementation, trust_remote_code
         )
+        self._experts = find_experts(self.skeleton)
         if self._has_fp8_cache:
             fp8_cache.check_architecture(self.skeleton)
 
     def load(self, progress: Progress | None = None) -> PreTrainedModel:
         checkpoint = Checkpoint(self.files.fetch_weights())
-        plan = Plan(self.skeleton, checkpoint)
+        plan = Plan(self.skeleton, self._experts, checkpoint)
         self._check_quantized(checkpoint, plan)
         model = load_host_model(self.skeleton, checkpoint, plan)
         if self._has_fp8_cache:
             fp8_cache.install(model, fp8_cache.read_scales(self.skeleton, checkpoint, plan.names))
 
-        # The largest go first, so that their files' pages come and go while little else is there.
-        layers = sorted(plan.layers.values(), key=lambda layer: -math.prod(layer.shape))
-        done, total = 0, sum(math.prod(layer.shape) for layer in layers)
+        routers.install(model)
+
+        layers: list[Layer | ExpertLayer] = [*plan.layers.values(), *plan.expert_layers]
+        done, total = 0, sum(layer.size for layer in layers)
         reports = {}
-        for layer in layers:
+        # The largest go first, so that their files' pages come and go while little else is there.
+        for layer in sorted(layers, key=lambda layer: -layer.size):
             if progress:
                 progress(done, total)
-            reports[layer.path] = self._replace(model, checkpoint, layer)
+            if isinstance(layer, Layer):
+                report = self._replace_linear(model, checkpoint, layer)
+            else:
+                report = self._replace_experts(model, checkpoint, layer)
+            reports[layer.path] = report
+            _log.info("%s: %s (%s)", layer.path, *report)
             checkpoint.native.release_pages()
-            done += math.prod(layer.shape)
+            done += layer.size
         if progress:
             progress(done, total)
 
-        model.sprat_layers = {layer.path: reports[layer.path] for layer in plan.layers.values()}  # type: ignore[assignment]
+        model.sprat_layers = {layer.path: reports[layer.path] for layer in layers}  # type: ignore[assignment]
         model.to(self.device)
         return model
 
@@ -112,6 +122,11 @@ class Loader:
                 )
             codes.add(weight.native.code)
             checkpoint.native.release_pages()
+        for experts in plan.expert_layers:
+            stored = checkpoint.experts(experts.prefix)
+            check_experts(experts, stored, plan.names)
+            codes.update(weight.native.code for weight in stored["up"] + stored["down"])
+            checkpoint.native.release_pages()
         if codes & {"e2m1", "e4m3"} and devices.kernel_path(self.device) == "portable":
             _log.warning(
                 "%s takes sprat's portable kernels, which multiply FP4 and FP8 weights "
@@ -119,7 +134,9 @@ class Loader:
                 self.device,
             )
 
-    def _replace(self, model: PreTrainedModel, checkpoint: Checkpoint, layer: Layer) -> LayerReport:
+    def _replace_linear(
+        self, model: PreTrainedModel, checkpoint: Checkpoint, layer: Layer
+    ) -> LayerReport:
         module = model.get_submodule(layer.path)
         matrix = module.get_parameter("weight")
         reason, scheme = "as stored", None
@@ -132,8 +149,17 @@ class Loader:
         packed = Linear(weight, bias, self.device, self._activations).to(matrix.dtype)
         model.set_submodule(layer.path, packed.eval())
         model.all_tied_weights_keys.pop(f"{layer.path}.weight", None)
-        _log.info("%s: %s (%s)", layer.path, weight.scheme, reason)
         return LayerReport(weight.scheme, reason)
+
+    def _replace_experts(
+        self, model: PreTrainedModel, checkpoint: Checkpoint, layer: ExpertLayer
+    ) -> LayerReport:
+        dtype = model.get_parameter(f"{layer.path}.down_proj").dtype
+        experts = experts_of(layer, dtype, checkpoint, self._scheme)
+        packed = Moe(**experts, device=self.device, activations=self._activations).to(dtype)
+        model.set_submodule(layer.path, packed.eval())
+        reason = "as stored" if self._scheme is None else "quantized at load"
+        return LayerReport("+".join(packed.schemes), reason)
 
 
 def load(
@@ -149,7 +175,7 @@ def load(
     trust_remote_code: bool = False,
     progress: Progress | None = None,
 ) -> PreTrainedModel:
-    """A transformers model, from a folder or a hub id, whose linear layers run in sprat.
+    """A transformers model, from a folder or a hub id, with sprat's linear layers and experts.
 
     `quantize` names a scheme for an unquantized model. `dtype` is that of the activations, and
     defaults to the config's. With `kv_cache="fp8"`, keys and values are cached as E4M3.

@@ -9,7 +9,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 class Target(NamedTuple):
     key: str  #: In the model's `state_dict`, unless the model has no use for the tensor.
-    is_converted: bool  #: transformers splits, joins or permutes the tensor on the way.
+    #: The steps by which transformers splits, joins or permutes the tensor on the way.
+    operations: frozenset[str] = frozenset()
+    position: int = 0  #: Among the tensors that it joins.
+
+    @property
+    def is_converted(self) -> bool:
+        return bool(self.operations)
 
 
 class Names:
@@ -21,9 +27,13 @@ class Names:
         self.state = skeleton.state_dict()
 
     def target(self, stored: str) -> Target:
-        key, converter = rename_source_key(
+        key, pattern = rename_source_key(
             stored, self._renamings, self._converters, self._prefix, self.state
         )
         if key not in self.state and stored in self.state:
-            return Target(stored, is_converted=False)
-        return Target(key, is_converted=converter is not None)
+            return Target(stored)
+        if pattern is None:
+            return Target(key)
+        converter = next(entry for entry in self._converters if pattern in entry.source_patterns)
+        operations = frozenset(type(operation).__name__ for operation in converter.operations)
+        return Target(key, operations, converter.source_patterns.index(pattern))

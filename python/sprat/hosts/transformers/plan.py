@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 
 from sprat.checkpoint import Checkpoint
 from sprat.errors import Error
+from sprat.hosts.transformers.expert_plan import match_experts
+from sprat.hosts.transformers.host_experts import HostExperts
 from sprat.hosts.transformers.names import Names, Target
 from sprat.tensors import FLOAT_TYPES, dtype_of
 
@@ -28,6 +30,10 @@ class Layer:
     plain: str | None = None  #: Its tensor otherwise; None if transformers derives the matrix.
     is_loaded: bool = False  #: transformers loads that tensor too, for a tied embedding.
 
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
 
 class StandIn(NamedTuple):
     """What transformers is shown of a tensor whose values it does not need."""
@@ -39,7 +45,9 @@ class StandIn(NamedTuple):
 class Plan:
     """Accounts for every stored tensor: sprat packs it, or transformers loads or judges it."""
 
-    def __init__(self, skeleton: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, skeleton: PreTrainedModel, experts: dict[str, HostExperts], checkpoint: Checkpoint
+    ) -> None:
         self._skeleton = skeleton
         self._checkpoint = checkpoint
         self.names = Names(skeleton)
@@ -55,11 +63,18 @@ class Plan:
         #: Stored tensors that transformers loads, and quantized modules whose bias it loads.
         self.host_tensors: list[str] = []
         self.host_biases: list[str] = []
+        #: Quantized routers, whose matrix transformers gets dequantized.
+        self.host_matrices: list[str] = []
         self.stand_ins: dict[str, StandIn] = {}
         self._stored_as: dict[str, str] = {}
+        self._expert_keys: set[str] = set()
 
+        self.expert_layers = match_experts(experts, checkpoint, self.names)
+        self._expert_blocks = {path.rpartition(".")[0] for path in experts}
+        of_experts = self._place_experts()
         for module in checkpoint.modules:
-            self._place_quantized(module)
+            if module not in of_experts:
+                self._place_quantized(module)
         # A layer that the model pins to float32 is delicate, and its code often reads the matrix.
         self.layers = {
             key: layer
@@ -67,8 +82,19 @@ class Plan:
             if layer.quantized or not self._is_pinned(key)
         }
         for name in checkpoint.unquantized_tensors:
-            self._place_plain(name)
+            if name not in of_experts:
+                self._place_plain(name)
         self._follow_ties()
+
+    def _place_experts(self) -> set[str]:
+        """Returns the stored modules and tensors that this accounts for."""
+        placed: set[str] = set()
+        for host, prefix in self.expert_layers:
+            placed.update(*self._checkpoint.native.expert_contents(prefix))
+            for key in (f"{host.path}.{parameter}" for parameter in host.parameters):
+                self._stand_in_for(key, key)
+                self._expert_keys.add(key)
+        return placed
 
     def _place_quantized(self, module: str) -> None:
         name = f"{module}.weight"
@@ -76,16 +102,20 @@ class Plan:
         if target.key not in self.names.state:
             self.stand_ins[name] = StandIn((), self._skeleton.dtype)
             return
-        layer = self.layers.get(target.key)
-        if layer is None:
-            kind = type(self._skeleton.get_submodule(target.key.rpartition(".")[0])).__name__
+        layer, path = self.layers.get(target.key), target.key.rpartition(".")[0]
+        if layer is None and not self._is_router(target.key):
+            kind = type(self._skeleton.get_submodule(path)).__name__
             raise Error(f"{module} is quantized, but it is {kind} in this model; needed a Linear")
         if target.is_converted:
             raise Error(f"{module} is quantized, but this model splits, joins or permutes it")
-        layer.quantized = module
-        self._stand_in_for(name, target.key)
+        if layer is None:
+            self._claim(name, target.key)
+            self.host_matrices.append(module)
+        else:
+            layer.quantized = module
+            self._stand_in_for(name, target.key)
         if (bias := self._checkpoint.bias(module)) is not None:
-            if f"{layer.path}.bias" in self.names.state:
+            if f"{path}.bias" in self.names.state:
                 self.host_biases.append(module)
             elif bias.any():  # Some producers store zeros for a layer without a bias.
                 raise Error(f"{module}.bias is stored, but this model's layer has no bias")
@@ -95,6 +125,8 @@ class Plan:
         if target.key not in self.names.state:
             self.stand_ins[name] = StandIn((), self._skeleton.dtype)
             return
+        if target.key in self._expert_keys:
+            raise Error(f"{name} is stored for {target.key}, beside the experts that sprat found")
         self._check(name, target)
         if target.key in self.layers and not target.is_converted:
             self.layers[target.key].plain = name
@@ -146,6 +178,10 @@ class Plan:
     def _claim(self, name: str, key: str) -> None:
         if self._stored_as.setdefault(key, name) != name:
             raise Error(f"{self._stored_as[key]} and {name} are both stored for the model's {key}")
+
+    def _is_router(self, key: str) -> bool:
+        """A matrix of a module that stands beside fused experts."""
+        return key.endswith(".weight") and key.rsplit(".", 2)[0] in self._expert_blocks
 
     def _is_pinned(self, key: str) -> bool:
         return any(pattern.search(key) for pattern in self._in_float32)

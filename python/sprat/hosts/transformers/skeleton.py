@@ -14,7 +14,7 @@ from sprat.tensors import FLOAT_TYPES, dtype_name
 def build_skeleton(
     folder: Path, dtype: torch.dtype | None, attention: str | None, trust_remote_code: bool
 ) -> PreTrainedModel:
-    """The unquantized architecture on the meta device. Raises for one that sprat cannot run."""
+    """The unquantized architecture on the meta device."""
     with explained(f"{folder / 'config.json'}: cannot build this model"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         # transformers would otherwise hand the checkpoint to a quantizer of its own.
@@ -27,9 +27,7 @@ def build_skeleton(
         if attention is not None or "/" in str(config._attn_implementation):
             config._attn_implementation = attention
         with torch.device("meta"):
-            skeleton = _instantiate(config, dtype, trust_remote_code)
-    _refuse_fused_experts(skeleton)
-    return skeleton
+            return _instantiate(config, dtype, trust_remote_code)
 
 
 def checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -62,19 +60,3 @@ def _instantiate(config: PreTrainedConfig, dtype: torch.dtype, trusted: bool) ->
     else:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trusted)
     return model
-
-
-def _refuse_fused_experts(skeleton: PreTrainedModel) -> None:
-    for path, module in skeleton.named_modules():
-        kind = type(module).__name__
-        if "expert" in f"{path} {kind}".lower() and _holds_matrices(module):
-            raise Error(
-                f"{path} is a fused mixture-of-experts layer ({kind}), which sprat.load cannot "
-                "run; it loads dense models"
-            )
-
-
-def _holds_matrices(module: torch.nn.Module) -> bool:
-    return not isinstance(module, torch.nn.Linear) and any(
-        parameter.ndim > 1 for parameter in module.parameters(recurse=False)
-    )

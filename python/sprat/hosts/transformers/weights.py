@@ -1,9 +1,12 @@
 """Gets each planned layer's weight, with as little in memory as it can."""
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from sprat import _core
 from sprat.checkpoint import Checkpoint
+from sprat.experts import StoredExperts
+from sprat.hosts.transformers.expert_plan import ExpertLayer
 from sprat.hosts.transformers.plan import Layer
 from sprat.tensors import copy_of, dtype_of, native_matrix, temporary
 from sprat.weight import Weight
@@ -31,6 +34,38 @@ def weight_of(
     if layer.is_loaded and loaded.dtype == dtype_of(checkpoint.native.tensor(name)):
         return Weight(from_model(), from_file)
     return Weight.read(from_file)
+
+
+def experts_of(
+    layer: ExpertLayer, dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
+) -> StoredExperts:
+    """One matrix at a time is rounded to `scheme`, or else narrowed to the model's type."""
+
+    def converted(stored: _core.Weight) -> _core.Weight:
+        if scheme is not None:
+            weight = _core.quantize_plain(stored, scheme)
+        else:
+            values = temporary((stored.rows, stored.columns), torch.float32)
+            stored.dequantize(to_dlpack(values))
+            narrowed = temporary(values.shape, dtype).copy_(values)
+            weight = _core.Weight.plain(native_matrix(narrowed, stored.name))
+        checkpoint.native.release_pages()
+        return weight
+
+    def convert(weight: Weight) -> Weight:
+        if scheme is None and (weight.scheme != "fp32" or dtype == torch.float32):
+            return weight
+        name = weight.name
+        return Weight(converted(weight.native), lambda: converted(checkpoint.native.weight(name)))
+
+    experts = checkpoint.experts(layer.prefix)
+    for weights in (experts["gate"] or [], experts["up"], experts["down"]):
+        weights[:] = map(convert, weights)
+    # The host's module has the last word on what is computed.
+    experts["activation"], experts["weight_on_input"] = layer.host.activation, False
+    if not layer.host.has_bias:
+        experts["gate_bias"] = experts["up_bias"] = experts["down_bias"] = [None] * layer.host.count
+    return experts
 
 
 def _as_weight(matrix: _core.Tensor, scheme: str | None) -> _core.Weight:

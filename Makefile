@@ -46,6 +46,7 @@ test: lint
 
 bench: install
 	$(BIN)/python bench/linear.py $(BENCH_FLAGS)
+	$(BIN)/python bench/moe.py $(BENCH_FLAGS)
 
 # clang-tidy takes omp.h from the compiler that builds the library.
 lint: install $(VENV)/.test

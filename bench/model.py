@@ -25,6 +25,18 @@ SHAPES = {
     "smollm2-135m": (49152, 576, 1536, 30, 9, 3, True),
     "llama-3.2-1b": (128256, 2048, 8192, 16, 32, 8, True),
     "llama-3.1-8b": (128256, 4096, 14336, 32, 32, 8, False),
+    "qwen3-30b-a3b": (151936, 2048, 6144, 48, 32, 4, False),
+}
+#: What a shape with experts adds.
+_EXPERTS: dict[str, dict[str, Any]] = {
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    }
 }
 PROMPT_TOKENS = 16
 _WARM_UP_STEPS = 2
@@ -34,10 +46,12 @@ Decoder = Callable[[int], float]
 
 
 def save_random_model(options: argparse.Namespace, folder: str) -> None:
-    sizes = dict(zip(_FIELDS, SHAPES[options.shape], strict=True))
+    sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[options.shape], strict=True))
     sizes["num_hidden_layers"] = options.layers or sizes["num_hidden_layers"]
     with torch.device(options.device):
-        config = AutoConfig.for_model("llama", **sizes)
+        config = AutoConfig.for_model(
+            **_EXPERTS.get(options.shape, {"model_type": "llama"}), **sizes
+        )
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 

@@ -4,11 +4,13 @@ The 8-bit peers get their input already quantized, and `_int_mm` leaves its resu
 time includes both steps.
 """
 
+import contextlib
 import functools
 import math
 import re
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,36 @@ def copies_needed(nbytes: int, footprint: int) -> int:
     return max(3, math.ceil(footprint / nbytes))
 
 
+def working(makers: Mapping[str, Callable[[], Calls]]) -> dict[str, Calls]:
+    """Tries each peer once. One that fails, or waits for the GPU as no graph may, is reported."""
+    peers = {}
+    for name, make in makers.items():
+        try:
+            calls = make()
+            calls[0]()
+            with _without_waiting():  # Only now, since a library may wait while it sets itself up.
+                calls[0]()
+        except (RuntimeError, ValueError) as refusal:
+            print(f"{name} is left out: {str(refusal).splitlines()[0]}", file=sys.stderr)
+        else:
+            peers[name] = calls
+    return peers
+
+
+@contextlib.contextmanager
+def _without_waiting() -> Iterator[None]:
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch calls the mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 class Peers:
     """The peers for one shape. Each one's weights are made once, when it is first asked for."""
 
@@ -34,7 +66,7 @@ class Peers:
         self._weights: dict[str, list[tuple[torch.Tensor, ...]]] = {}
 
     def for_row(self, scheme: str, x: torch.Tensor) -> dict[str, Calls]:
-        """The peers that fit the scheme and take this input. One that refuses it is reported."""
+        """The peers that fit the scheme and take this input."""
         # int4pack is a few-token kernel: on a GPU it is far behind bf16 by 64.
         group = 0 if x.is_cuda and len(x) > 64 else _int4_group(scheme)
         candidates: list[tuple[str, bool, Callable[[torch.Tensor], Calls]]] = [
@@ -43,18 +75,9 @@ class Peers:
             ("_int_mm", scheme == "w8a8" and not (x.is_cuda and len(x) <= 16), self._int_mm),
             ("_scaled_mm", scheme in _FP8_INPUT_SCHEMES and x.is_cuda, self._scaled_mm),
         ]
-        peers = {}
-        for name, fits, make in candidates:
-            if not fits:
-                continue
-            try:
-                calls = make(x)
-                calls[0]()
-            except (RuntimeError, ValueError) as refusal:
-                print(f"{name} is left out: {str(refusal).splitlines()[0]}", file=sys.stderr)
-            else:
-                peers[name] = calls
-        return peers
+        return working(
+            {name: functools.partial(make, x) for name, fits, make in candidates if fits}
+        )
 
     def _bf16(self, x: torch.Tensor) -> Calls:
         return self._calls("bf16", lambda: (self._matrix,), lambda w: F.linear(x, w))

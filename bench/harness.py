@@ -1,0 +1,142 @@
+"""What the layers' benchmarks share: their options, their table and their exit status."""
+
+import argparse
+import csv
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import sprat
+from timing import CpuTimer, CudaTimer, Timing
+
+SCHEMES = "int4-g128,w8a8,fp8,fp8-weight-only,fp8-block,w4afp8,nvfp4,mxfp4,bf16"
+
+Timer = CpuTimer | CudaTimer
+
+
+class Case(NamedTuple):
+    """What one row runs."""
+
+    weight: sprat.Weight  #: One of the layer's, for its scheme.
+    shape: str
+    tokens: int
+    device: str
+    asked: str  #: The activations, as asked
+    chosen: str  #: and as run.
+    kernel: str
+
+    @property
+    def is_8bit(self) -> bool:
+        """The limit is that of the narrowest input that the row allows, whichever sprat chooses."""
+        declared = "none" if self.asked == "wide" else self.weight.declared_activations
+        if self.device == "cuda":
+            return declared.startswith(("int8", "e4m3"))
+        return declared.startswith("int8") or self.chosen == "int8"
+
+    @property
+    def rounding(self) -> str:
+        """The activations of the reference."""
+        return "declared" if self.chosen == "declared" else "wide"
+
+
+class Row(NamedTuple):
+    scheme: str
+    shape: str
+    tokens: int
+    activations: str  #: As asked, and as run.
+    sprat_us: float
+    after_foreign_us: float | None
+    peer: str
+    peer_us: float
+    speedup: float
+    limit_us: float
+    share: float
+    error: float
+    is_right: bool
+    kernel: str
+    all_peers_us: str
+
+
+_HEADER = (
+    f"{'scheme':<16}{'shape':>17}{'tokens':>7}  {'activations':<14}{'sprat us':>10}{'foreign':>9}"
+    f"  {'best peer':<11}{'peer us':>10}{'speedup':>8}{'limit us':>10}{'share':>6}{'error':>9}"
+    "  all peers"
+)
+
+
+def weight_in(scheme: str, matrix: torch.Tensor) -> sprat.Weight:
+    return sprat.Weight.plain(matrix) if scheme == "bf16" else sprat.quantize(matrix, scheme)
+
+
+def row_of(case: Case, timing: Timing, error: float, bound: float) -> Row:
+    micros = {name: seconds * 1e6 for name, seconds in timing.seconds.items()}
+    ours = micros.pop("sprat")
+    best = min(micros, key=micros.__getitem__, default="none")
+    theirs = micros.get(best, float("nan"))
+    return Row(
+        scheme=case.weight.scheme,
+        shape=case.shape,
+        tokens=case.tokens,
+        activations=case.asked if case.asked == case.chosen else f"{case.asked}:{case.chosen}",
+        sprat_us=ours,
+        after_foreign_us=timing.after_foreign and timing.after_foreign * 1e6,
+        peer=best,
+        peer_us=theirs,
+        speedup=theirs / ours,
+        limit_us=timing.limit * 1e6,
+        share=timing.share,
+        error=error,
+        is_right=error <= bound,
+        kernel=case.kernel,
+        all_peers_us=" ".join(f"{name}={value:.1f}" for name, value in micros.items()),
+    )
+
+
+def _line(row: Row) -> str:
+    foreign = "-" if row.after_foreign_us is None else f"{row.after_foreign_us:.1f}"
+    return (
+        f"{row.scheme:<16}{row.shape:>17}{row.tokens:>7}  {row.activations:<14}"
+        f"{row.sprat_us:>10.1f}{foreign:>9}  {row.peer:<11}{row.peer_us:>10.1f}"
+        f"{row.speedup:>7.2f}x{row.limit_us:>10.1f}{row.share:>6.0%}{row.error:>9.1e}"
+        f"{'' if row.is_right else ' WRONG'}  {row.all_peers_us}"
+    )
+
+
+def run(
+    rows_of: Callable[[argparse.Namespace, Timer], Iterator[Row]],
+    description: str | None,
+    shape: tuple[str, str],
+    tokens: dict[str, str],
+) -> None:
+    """`shape` is the form of a shape and the default one. `tokens` has each device's default."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", choices=tokens, default=sprat.default_device().type)
+    parser.add_argument("--scheme", default=SCHEMES, help="a list, such as %(default)s")
+    parser.add_argument("--shape", default=shape[1], help=f"a list of {shape[0]}")
+    parser.add_argument("--tokens", help=f"a list; by default {tokens}")
+    parser.add_argument("--activations", default="auto", help="a list of auto,wide,declared,int8")
+    parser.add_argument("--rounds", type=int, default=7, help="samples per median")
+    parser.add_argument("--footprint", type=int, metavar="MB", help="of weights to rotate over")
+    parser.add_argument("--csv", type=Path, help="also write the rows to this file")
+    options = parser.parse_args()
+    options.tokens = [int(count) for count in (options.tokens or tokens[options.device]).split(",")]
+
+    torch.manual_seed(0)
+    rows = []
+    try:
+        path = sprat.kernel_path(options.device)
+        timer = (CudaTimer if options.device == "cuda" else CpuTimer)(options.rounds)
+        print(f"{path} kernels, {timer.describe()}, torch {torch.__version__}")
+        print(_HEADER, flush=True)
+        for row in rows_of(options, timer):
+            print(_line(row), flush=True)
+            rows.append(row)
+            if options.csv:  # After every row, so that a run cut short keeps its rows.
+                with options.csv.open("w", newline="") as file:
+                    csv.writer(file).writerows([Row._fields, *rows])
+    except sprat.Error as error:
+        sys.exit(f"error: {error}")
+    sys.exit(0 if all(row.is_right for row in rows) else 1)

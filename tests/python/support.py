@@ -107,6 +107,37 @@ def assert_meets_contract(layer, parts, x, bias=None):
         first = rows.stop
 
 
+def random_experts(count=4, hidden=128, intermediate=96, scheme="int4-g32", biased=False, seed=0):
+    """Keyword arguments of `Moe`. Without a scheme the weights are plain tensors."""
+    shapes = {"gate": (intermediate, hidden), "up": (intermediate, hidden)}
+    experts = {}
+    for number, (role, shape) in enumerate((shapes | {"down": (hidden, intermediate)}).items()):
+        seeds = [seed + 1000 * number + 2 * expert for expert in range(count)]
+        matrices = [2 * random_matrix(*shape, seed) for seed in seeds]
+        experts[role] = [sprat.quantize(m, scheme) if scheme else m for m in matrices]
+        if biased:
+            experts[f"{role}_bias"] = randn(count, shape[0], seed=seeds[0])
+    return experts
+
+
+def moe_inputs(tokens, count=4, hidden=128, top_k=2, seed=0, dtype=torch.bfloat16, device="cpu"):
+    """x, ids and weights."""
+    weights, ids = randn(tokens, count, seed=seed + 1).softmax(-1).topk(top_k)
+    x = randn(tokens, hidden, seed=seed, dtype=dtype, device=device)
+    return x, ids.to(device), weights.to(device)
+
+
+def assert_moe_meets_contract(layer, experts, x, ids, weights):
+    """Within the bound of the fp64 layer, at the precision that the layer reports."""
+    y = layer(x, ids, weights)
+    assert (y.dtype, y.device) == (x.dtype, x.device)
+    mode = layer.launch(x[..., 0].numel(), ids.shape[-1], x.dtype).activations
+    rounding = "declared" if mode == "declared" else "wide"
+    expected = reference.moe(x, ids, weights, **experts, activations=rounding)
+    is_fp4 = mode == "declared" and "nvfp4" in layer.schemes
+    assert relative_error(y, expected) <= (1e-2 if mode == "wide" else 6e-2 if is_fp4 else 3e-2)
+
+
 def run_python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(

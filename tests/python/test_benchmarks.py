@@ -1,11 +1,14 @@
 """The benchmarks run, and report what they promise. Nothing here judges a speed."""
 
 import csv
+import importlib
 
 import pytest
+import torch
 
 import tiny_models
-from support import ROOT, edited_copy, run_python
+from sprat import reference
+from support import ROOT, edited_copy, moe_inputs, random_experts, relative_error, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +24,31 @@ def test_linear(device, tmp_path):
     assert [row["is_right"] for row in rows] == ["True"] * 6
     assert "int4pack" in rows[0]["all_peers_us"]
     assert "_int_mm" in rows[3]["all_peers_us"]
+
+
+def test_moe(device, tmp_path):
+    result = run_python(
+        ROOT / "bench/moe.py",
+        *("--device", device, "--scheme", "int4-g128,w8a8", "--shape", "8x2x256x128"),
+        *("--tokens", "1,32", "--rounds", 1, "--footprint", 1, "--csv", tmp_path / "rows.csv"),
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
+    assert [row["is_right"] for row in rows] == ["True"] * 4
+    assert rows[0]["peer"] != "none"
+
+
+def test_the_peers_of_experts_compute_the_same_layer(device, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    peers = importlib.import_module("moe_peers")
+    experts = {role: torch.stack(listed) for role, listed in random_experts(scheme=None).items()}
+    stacks = torch.cat([experts["gate"], experts["up"]], 1), experts["down"]
+    stacks = peers.Stacks(*(stack.to(device, torch.bfloat16) for stack in stacks))
+    x, ids, weights = moe_inputs(5, device=device)
+    expected = reference.moe(x, ids, weights, **experts)
+    for peer in (peers.grouped, peers.batched, peers.loop):
+        found = peer(stacks, x, peers.Routing(ids, weights.to(x.dtype)))
+        assert relative_error(found, expected) <= 2e-2
 
 
 def test_model(device):

@@ -5,11 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import sprat
 import tiny_models
 from sprat.cli import main
-from support import DATA, DEVICES, edited_copy, run_python
+from support import DEVICES, edited_copy, run_python
 
 WORDS = [f"w{number}" for number in range(160)]
 TEMPLATE = "w7 {{ messages[0].content }}{% if add_generation_prompt %} w8{% endif %}"
@@ -42,8 +43,8 @@ def talker(saved, tmp_path):
     return folder
 
 
-def continuation(prompt, count):
-    ids = tiny_models.build("llama").generate(torch.tensor([prompt]), max_new_tokens=count)
+def continuation(prompt, count, kind="llama"):
+    ids = tiny_models.build(kind).generate(torch.tensor([prompt]), max_new_tokens=count)
     return " ".join(WORDS[token] for token in ids[0, len(prompt) :])
 
 
@@ -68,6 +69,13 @@ def test_a_mistake_is_one_line_without_a_traceback(talker):
 def test_the_chat_template_wraps_the_prompt(in_process, talker):
     _, text, _ = in_process("run", talker, "w3 w4", "--max-tokens", 5, "--device", "cpu")
     assert text == continuation([7, 3, 4, 8], 5) + "\n"
+
+
+def test_runs_a_model_with_experts(in_process, saved, tmp_path):
+    folder = edited_copy(saved("mixtral"), tmp_path / "m")
+    tiny_models.save_tokenizer(folder, WORDS)
+    status, text, _ = in_process("run", folder, "w3 w4", "--max-tokens", 5, "--device", "cpu")
+    assert (status, text) == (0, f"w3 w4 {continuation([3, 4], 5, 'mixtral')}\n")
 
 
 def test_without_a_template_the_prompt_is_continued(in_process, talker):
@@ -133,11 +141,12 @@ def test_wrong_arguments(in_process, talker, arguments, status, message):
 
 
 def test_wrong_models(in_process, saved, tmp_path):
+    transformers.Llama4TextConfig(num_hidden_layers=1).save_pretrained(tmp_path)
     for model, message in [
         (tmp_path / "absent", "no such folder"),
         (saved("llama"), "tokenizer"),
         (saved("gpt2"), "tokenizer"),
-        (DATA / "gptq-moe-4bit-g64-sym", "mlp.experts"),
+        (tmp_path, "Llama4TextExperts"),
     ]:
         status, _, notes = in_process("run", model, "w3")
         assert status == 1

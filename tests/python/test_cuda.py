@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import sprat
-from support import randn, random_matrix, relative_error
+import tiny_models
+from support import moe_inputs, randn, random_experts, random_matrix, relative_error
 from tiny_models import TOKENS
 
 
@@ -37,6 +38,52 @@ def test_a_captured_graph_replays_on_new_input(scheme, tokens):
         x.copy_(gpu_input(tokens, seed))
         graph.replay()
         assert torch.equal(y, chain(x))
+
+
+@pytest.mark.usefixtures("gpu_path")
+@pytest.mark.parametrize("scheme", ["int4-g128", "w8a8", "fp8-block", "w4afp8", "nvfp4"])
+@pytest.mark.parametrize(("tokens", "real"), [(1, 1), (8, 3), (64, 8), (300, 200)])
+def test_captured_experts_replay_with_new_routes_and_nan_padding(scheme, tokens, real):
+    def block():
+        return layer(x, *sprat.route(logits, top_k=2))
+
+    layer = sprat.Moe(**random_experts(8, 512, 128, scheme), device="cuda", activations="declared")
+    x, logits = gpu_input(tokens), randn(tokens, 8, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = block()
+    for seed in (1, 2):
+        x.copy_(gpu_input(tokens, seed))
+        logits.copy_(randn(tokens, 8, seed=seed))
+        x[real:], logits[real:] = 0, 0
+        graph.replay()
+        padded_with_zeros = y.clone()
+        assert torch.equal(padded_with_zeros, block())
+        x[real:], logits[real:] = torch.nan, torch.nan
+        graph.replay()
+        assert torch.equal(y[:real], padded_with_zeros[:real])
+
+
+def test_experts_take_the_current_stream_and_only_their_own_device():
+    layer = sprat.Moe(**random_experts(), device="cuda")
+    source, ids, weights = moe_inputs(4, device="cuda")
+    expected, x = layer(source, ids, weights), torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        y = layer(x.copy_(source), ids, weights)
+    torch.cuda.synchronize()
+    assert torch.equal(y, expected)
+    with pytest.raises(sprat.Error, match=r"ids are int64 \[4, 2\] on cpu"):
+        layer(x, ids.cpu(), weights)
+
+
+def test_loaded_experts_move(saved):
+    model = sprat.load(saved("gpt_oss"), quantize="int4-g32")
+    layer = model.get_submodule("model.layers.0.mlp.experts")
+    expected = layer(*moe_inputs(9))
+    assert relative_error(layer.cuda()(*moe_inputs(9, device="cuda")), expected) <= 2e-2
+    assert torch.equal(layer.cpu()(*moe_inputs(9)), expected)
 
 
 @pytest.mark.usefixtures("gpu_path")
@@ -100,8 +147,11 @@ def test_compiles_into_cuda_graphs():
 
 
 @pytest.mark.slow
-def test_generates_with_a_static_cache_and_graphs(saved):
-    model = sprat.load(saved("llama"), quantize="int4-g32", device="cuda")
+def test_generates_with_a_static_cache_and_graphs(tmp_path):
+    # One dense layer and one of experts. A token takes them all, so that no near tie can flip.
+    dense = tiny_models.build("qwen3_moe", mlp_only_layers=[0], num_experts_per_tok=6)
+    dense.save_pretrained(tmp_path)
+    model = sprat.load(tmp_path, quantize="int4-g32", device="cuda")
     result = model.generate(
         TOKENS.cuda(),
         max_new_tokens=6,

@@ -50,13 +50,6 @@ def test_quantized_checkpoints_give_the_logits_of_transformers(path_device, fold
     assert_same_logits(model, dense_twin(folder))
 
 
-@pytest.mark.parametrize("folder", checkpoint_folders(has_experts))
-def test_experts_are_refused_from_the_config_alone(folder, tmp_path):
-    (edited_copy(folder, tmp_path / "moe") / "model.safetensors").unlink()
-    with pytest.raises(sprat.Error, match=r"layers\.0\.mlp\.experts is a fused mixture"):
-        sprat.load(tmp_path / "moe")
-
-
 @pytest.mark.parametrize("kind", tiny_models.CONFIGS)
 def test_unquantized_models_give_the_logits_of_transformers(saved, device, kind):
     model = sprat.load(saved(kind), device=device)
@@ -239,9 +232,11 @@ print(json.dumps([resident("VmHWM") - before, model.get_memory_footprint()]))
 
 @pytest.mark.slow
 @pytest.mark.rss
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral"])
 def test_loading_peaks_near_the_final_size(saved, tmp_path, model_type):
     sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12}
+    if model_type == "mixtral":
+        sizes |= {"intermediate_size": 512, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(
         model_type, vocab_size=2048, num_hidden_layers=12, **sizes
     )

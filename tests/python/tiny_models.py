@@ -26,15 +26,43 @@ CONFIGS = {
     "neox": ("gpt_neox", {key: _SIZES[key] for key in _SIZES if key != "num_key_value_heads"}),
 }
 
+_MOE = _SIZES | {"num_experts_per_tok": 2}
+_QWEN_MOE = _MOE | {"num_experts": 6, "moe_intermediate_size": 96}
+MOE_CONFIGS = {
+    "mixtral": ("mixtral", _MOE | {"num_local_experts": 4, "intermediate_size": 64}),
+    "qwen2_moe": ("qwen2_moe", _QWEN_MOE | {"shared_expert_intermediate_size": 128}),
+    "qwen3_moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _MOE
+        | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+        | {"moe_intermediate_size": 64, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+        | {"q_lora_rank": 64, "kv_lora_rank": 32, "v_head_dim": 32}
+        | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16},
+    ),
+    # Its stacks are transposed and interleaved, and down's are square.
+    "gpt_oss": (
+        "gpt_oss",
+        _MOE
+        | {"num_local_experts": 4, "intermediate_size": 128, "head_dim": 32}
+        | {"max_position_embeddings": 131072},
+    ),
+}
 
-def build(kind):
-    model_type, sizes = CONFIGS[kind]
+
+def build(kind, **changes):
+    model_type, sizes = (CONFIGS | MOE_CONFIGS)[kind]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **sizes, **_NO_SPECIAL_TOKENS)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | changes, **_NO_SPECIAL_TOKENS)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.normal_(std=0.05)
+        elif ".experts." in name or name.endswith(("gate.weight", "router.weight")):
+            parameter.normal_(std=0.06)  # So that the experts dominate the logits.
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(std=0.1)
     return model
 
 

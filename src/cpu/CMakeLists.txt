@@ -1,16 +1,19 @@
 sprat_component(cpu
   backend.cpp
   dispatch.cpp
-  expert_weights.cpp
   isa/scalar.cpp
   kv_cache.cpp
   limits.cpp
   method.cpp
-  moe.cpp
+  moe/down.cpp
+  moe/expert_weights.cpp
+  moe/layer.cpp
+  moe/routes.cpp
+  moe/up.cpp
+  moe/workspace.cpp
   pack.cpp
   product.cpp
-  router.cpp
-  routes.cpp)
+  router.cpp)
 
 # Only these files are compiled beyond the baseline, and dispatch.cpp asks the CPU before it calls
 # one. Their sums stay in registers only when fully optimized, whatever the build type.

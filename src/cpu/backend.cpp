@@ -15,12 +15,10 @@ namespace {
 
 /// Long prompts go in passes of about this many inputs, which bounds the workspace.
 constexpr int64_t kInputsPerPass = int64_t{1} << 22;
+/// Each task that prepares tokens has scratch memory of its own.
+constexpr int64_t kMostPrepareTasks = 32;
 /// Starting a task is worth about this many products, weighed against a thread that finishes late.
 constexpr double kProductsPerTaskStart = 1 << 20;
-/// With this many items of work each, threads finish close enough together.
-constexpr int64_t kItemsPerThread = 3;
-/// Each block of tokens reads the weights again, so it must have enough to do meanwhile.
-constexpr int64_t kLeastBlockTiles = 4;
 
 /// An item of work is one panel for one block of tokens, cut at whole tiles. A task takes adjacent
 /// panels of a block, so its weights are one stream and its inputs stay in its cache.

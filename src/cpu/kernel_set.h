@@ -129,6 +129,13 @@ struct Multiplier {
   float factor = 1;            ///< A code's value over its operand's.
 };
 
+/// A token's way through one expert. One of its weights is 1.
+struct Route {
+  int32_t token;
+  float input_weight;
+  float output_weight;
+};
+
 /// Some tokens' outputs for one panel.
 struct OutputTile {
   std::byte* data = nullptr;
@@ -136,6 +143,8 @@ struct OutputTile {
   int64_t row_bytes = 0;  ///< From one token to the next.
   int tokens = 0;
   int columns = 0;
+  /// If not null, each output is weighted, and added to its route's token: a whole fp32 row.
+  const Route* routes = nullptr;
 };
 
 /// Everything that depends on the instruction set.
@@ -156,10 +165,6 @@ struct KernelSet {
   /// Replaces each of `ups` by its activation. An ungated one does not read `gates`.
   void (*activate_row)(const Activation& activation, const float* gates, int64_t columns,
                        float* ups) = nullptr;
-  /// Writes sums + weight * values. `sums` may be null, or `out` itself. Both inputs are read in
-  /// whole cache lines.
-  void (*add_weighted)(const float* sums, float weight, const float* values, int64_t columns,
-                       DType dtype, void* out) = nullptr;
 
   /// Reads whole cache lines as fast as it can.
   void (*read_memory)(const std::byte* memory, size_t bytes) = nullptr;

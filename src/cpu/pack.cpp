@@ -155,18 +155,17 @@ std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
   const int64_t tasks = std::min(panels, context.executor->concurrency() * kPackTasksPerThread);
   context.executor->run(tasks, [&](int64_t task) {
     Band band;
-    Range mine = share_of(panels, tasks, task);
-    for (size_t index = 0; mine.end > 0; ++index) {
+    const Range claim = share_of(panels, tasks, task);
+    for (int64_t index = 0, ahead = 0; ahead < claim.end; ahead += weights[index++].panels()) {
       const auto& [segment, bias] = sources[index];
       const PackedWeight& weight = weights[index];
-      const int64_t end = std::min(mine.end, weight.panels());
-      for (int64_t panel = std::max<int64_t>(mine.begin, 0); panel < end; ++panel) {
+      const Range mine = part_within(claim, ahead, weight.panels());
+      for (int64_t panel = mine.begin; panel < mine.end; ++panel) {
         const int64_t first = panel * kPanelRows;
         segment.read({first, first + kPanelRows}, plans[index], band);
         write_panel(weight.layout, band, bias.empty() ? bias : bias.subspan(first),
                     weight.panel(panel));
       }
-      mine = {mine.begin - weight.panels(), mine.end - weight.panels()};
     }
   });
   return weights;

@@ -78,6 +78,15 @@ void multiply_residuals(const TileKernels& kernels, const Chunk& chunk, const ui
   }
 }
 
+/// Where tiles should prefetch `bytes` that would start at `ahead`, in a stream that goes on at
+/// `sequel` once it reaches `end`. It prefetches what they then leave out.
+uintptr_t follow_stream(uintptr_t ahead, int bytes, const std::byte* end, const std::byte* sequel) {
+  const auto last = reinterpret_cast<uintptr_t>(end);
+  if (sequel == nullptr || ahead + bytes <= last) return ahead;
+  for (; ahead < last; ahead += kCacheLine) prefetch_line(ahead);
+  return reinterpret_cast<uintptr_t>(sequel) + (ahead - last);
+}
+
 }  // namespace
 
 int64_t scratch_bytes(const PackedWeight& weight) {
@@ -131,7 +140,8 @@ void copy_token(const Method& method, const Records& source, const Records& reco
 }
 
 void multiply_panel(const PackedWeight& weight, const Method& method, int64_t panel,
-                    const Records& records, int64_t first_token, const OutputTile& out) {
+                    const Records& records, int64_t first_token, const OutputTile& out,
+                    const std::byte* sequel) {
   alignas(kCacheLine) std::array<float, size_t{kMostBlockTokens} * kPanelRows> sums;
   alignas(kCacheLine) std::array<std::byte, kLargestExpandedChunk> operands;
   std::fill_n(sums.begin(), out.tokens * kPanelRows, 0.0F);
@@ -161,8 +171,10 @@ void multiply_panel(const PackedWeight& weight, const Method& method, int64_t pa
       expanded.columns = stored.columns;
       expanded.header = stored.header;
     }
-    multiply_tiles(kernels, tiling, chunk, records.values + at * stride, stride, sums.data(),
-                   reinterpret_cast<uintptr_t>(stored.words) + distance, share);
+    const uintptr_t ahead = follow_stream(reinterpret_cast<uintptr_t>(stored.words) + distance,
+                                          chunk_bytes, weight.panel(panel + 1), sequel);
+    multiply_tiles(kernels, tiling, chunk, records.values + at * stride, stride, sums.data(), ahead,
+                   share);
     if (records.has_residual != nullptr) {
       multiply_residuals(kernels, chunk, records.has_residual + at, out.tokens,
                          records.residuals + at * stride, stride, sums.data());

@@ -31,8 +31,10 @@ void prepare_token(const PackedWeight& weight, const Method& method, const Input
 void copy_token(const Method& method, const Records& source, const Records& records, int64_t token);
 
 /// Writes one panel's outputs for `out.tokens` tokens of `records`, from `first_token` on. A
-/// token's outputs do not depend on which tokens it is multiplied with.
+/// token's outputs do not depend on which tokens it is multiplied with. `sequel` is the panel
+/// to prefetch next, if that is not the one that follows in memory.
 void multiply_panel(const PackedWeight& weight, const Method& method, int64_t panel,
-                    const Records& records, int64_t first_token, const OutputTile& out);
+                    const Records& records, int64_t first_token, const OutputTile& out,
+                    const std::byte* sequel = nullptr);
 
 }  // namespace sprat::cpu

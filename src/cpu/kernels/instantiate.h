@@ -5,10 +5,10 @@
 // them in place of baseline code. For the same reason kernels call nothing from the standard
 // library's headers.
 
+#include "cpu/kernels/activations.h"
 #include "cpu/kernels/decoders.h"
 #include "cpu/kernels/encoder.h"
 #include "cpu/kernels/expand.h"
-#include "cpu/kernels/experts.h"
 #include "cpu/kernels/probes.h"
 #include "cpu/kernels/tile.h"
 
@@ -87,8 +87,7 @@ void add_kernels(KernelSet& set) {
   set.load_row = Rows<Isa>::load;
   set.round_row = Rows<Isa>::round;
   set.store = Rows<Isa>::store;
-  set.activate_row = ExpertRows<Isa>::activate_row;
-  set.add_weighted = ExpertRows<Isa>::add_weighted;
+  set.activate_row = activate_row<Isa>;
   set.read_memory = read_memory<Isa>;
   set.spin_integers = spin < Isa, Isa::kByteColumns != 0 ? Operand::Int8 : Operand::Int16 > ;
   set.spin_floats = spin<Isa, Operand::F32>;

@@ -26,13 +26,6 @@ struct Rows {
     return magnitude_bits(values) > kInfinityBits ? Isa::splat(0x7FC0U) : rounded;
   }
 
-  template <DType kType>
-  SPRAT_INLINE static void narrow(Floats values, std::byte* out) {
-    if constexpr (kType == DType::F32) Isa::store(values, out);
-    if constexpr (kType == DType::F16) Isa::store_f16(values, out);
-    if constexpr (kType == DType::BF16) Isa::store_u16(to_bf16(values), out);
-  }
-
   /// `KernelSet::load_row`.
   static void load(const void* input, DType dtype, float factor, const float* factors,
                    int64_t columns, float* __restrict row) {
@@ -88,6 +81,7 @@ struct Rows {
   /// `KernelSet::store`.
   static void store(const float* sums, float factor, const float* row_scales, const float* bias,
                     const OutputTile& out) {
+    if (out.routes != nullptr) return add_to_tokens(sums, factor, row_scales, bias, out);
     if (out.dtype == DType::F32) store_as<DType::F32>(sums, factor, row_scales, bias, out);
     if (out.dtype == DType::F16) store_as<DType::F16>(sums, factor, row_scales, bias, out);
     if (out.dtype == DType::BF16) store_as<DType::BF16>(sums, factor, row_scales, bias, out);
@@ -136,6 +130,25 @@ struct Rows {
     }
   }
 
+  SPRAT_INLINE static Floats finish(const float* sums, float factor, const float* row_scales,
+                                    const float* bias, int row) {
+    const Floats values =
+        load_unaligned<Floats>(sums + row) * factor * load_unaligned<Floats>(row_scales + row);
+    return bias == nullptr ? values : values + load_unaligned<Floats>(bias + row);
+  }
+
+  static void add_to_tokens(const float* sums, float factor, const float* row_scales,
+                            const float* bias, OutputTile out) {
+    for (int token = 0; token < out.tokens; ++token, sums += kPanelRows) {
+      const Route route = out.routes[token];
+      auto* target = reinterpret_cast<float*>(out.data + route.token * out.row_bytes);
+      for (int row = 0; row < kPanelRows; row += kLanes) {
+        const Floats values = finish(sums, factor, row_scales, bias, row) * route.output_weight;
+        Isa::store(load_unaligned<Floats>(target + row) + values, target + row);
+      }
+    }
+  }
+
   template <DType kType>
   static void store_as(const float* sums, float factor, const float* row_scales, const float* bias,
                        OutputTile out) {
@@ -145,10 +158,10 @@ struct Rows {
       std::byte* target = out.data + token * out.row_bytes;
       std::byte* whole = out.columns == kPanelRows ? target : edge;
       for (int row = 0; row < kPanelRows; row += kLanes) {
-        Floats values =
-            load_unaligned<Floats>(sums + row) * factor * load_unaligned<Floats>(row_scales + row);
-        if (bias != nullptr) values += load_unaligned<Floats>(bias + row);
-        narrow<kType>(values, whole + row * kBytes);
+        const Floats values = finish(sums, factor, row_scales, bias, row);
+        if constexpr (kType == DType::F32) Isa::store(values, whole + row * kBytes);
+        if constexpr (kType == DType::F16) Isa::store_f16(values, whole + row * kBytes);
+        if constexpr (kType == DType::BF16) Isa::store_u16(to_bf16(values), whole + row * kBytes);
       }
       if (whole != target) memcpy(target, edge, out.columns * kBytes);
     }

@@ -1,4 +1,4 @@
-#include "cpu/expert_weights.h"
+#include "cpu/moe/expert_weights.h"
 
 #include <algorithm>
 
@@ -14,8 +14,8 @@ std::vector<PackedWeight> pack_all(std::span<const Expert> experts, const PackCo
   };
   for (const Expert& expert : experts) {
     add(expert.up, expert.up_bias);
-    add(expert.down, expert.down_bias);
     if (expert.gate) add(*expert.gate, expert.gate_bias);
+    add(expert.down, expert.down_bias);
   }
   return pack_weights(weights, context);
 }
@@ -62,7 +62,7 @@ ExpertWeights::Sharing ExpertWeights::find_sharing(bool declared) const {
       sharing.sources[index_of(expert, projection)] = source;
     };
     share(Projection::Up, common(), InputSource::Token);
-    if (!is_gated()) continue;
+    if (upward().size() == 1) continue;
     share(Projection::Gate, common(), InputSource::Token);
     share(Projection::Gate, at(expert, Projection::Up), InputSource::Up);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <span>
 #include <vector>
 
@@ -10,7 +12,7 @@
 namespace sprat::cpu {
 
 /// In the order in which an expert's weights lie in memory. Ungated experts have no `Gate`.
-enum class Projection : uint8_t { Up, Down, Gate };
+enum class Projection : uint8_t { Up, Gate, Down };
 
 /// Where a weight's prepared inputs come from.
 enum class InputSource : uint8_t {
@@ -27,7 +29,11 @@ class ExpertWeights {
   int64_t count() const { return std::ssize(weights_) / projections_; }
   int64_t hidden() const { return common().input_columns; }
   int64_t intermediate() const { return common().layout.rows; }
-  bool is_gated() const { return projections_ == 3; }
+  /// The projections that read the layer's input.
+  std::span<const Projection> upward() const {
+    static constexpr std::array kBoth = {Projection::Up, Projection::Gate};
+    return std::span(kBoth).first(projections_ - 1);
+  }
 
   std::span<const PackedWeight> all() const { return weights_; }
   const PackedWeight& at(int64_t expert, Projection projection) const {
@@ -53,7 +59,7 @@ class ExpertWeights {
   };
 
   int64_t index_of(int64_t expert, Projection projection) const {
-    return expert * projections_ + static_cast<int>(projection);
+    return expert * projections_ + std::min(static_cast<int>(projection), projections_ - 1);
   }
   const Sharing& sharing(Activations activations) const {
     return activations == Activations::Declared ? declared_ : undeclared_;

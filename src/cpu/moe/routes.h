@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+
+#include "cpu/kernel_set.h"
+#include "sprat/moe.h"
+
+namespace sprat::cpu {
+
+/// Adjacent routes of one expert, which one pass over its weights serves.
+struct Block {
+  int32_t expert;
+  int32_t first;
+  int32_t size;
+  int32_t cost;        ///< Of one panel, in tokens.
+  int32_t cost_ahead;  ///< Of all earlier blocks.
+};
+
+/// The routes whose experts exist: by expert, then by token, then as given.
+struct SortedRoutes {
+  std::span<const Route> routes;
+  std::span<const Block> blocks;
+};
+
+/// `routes` and `blocks` each have room for an entry for every id of `tokens`. A route counts its
+/// token from the first of them.
+SortedRoutes sort_routes(const Routing& routing, Range tokens, int64_t experts,
+                         bool weight_on_input, Route* routes, Block* blocks);
+
+}  // namespace sprat::cpu

@@ -7,7 +7,13 @@
 
 namespace sprat {
 
-SPRAT_INLINE float sigmoid(float value) { return 1 / (1 + exponential(-value)); }
+SPRAT_INLINE float sigmoid(float value) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-value));  // Tensor cores wait while a matrix kernel runs this.
+#else
+  return 1 / (1 + exponential(-value));
+#endif
+}
 
 /// `gate` is not read by an ungated activation.
 SPRAT_INLINE float activate(const Activation& activation, float gate, float up) {

@@ -60,6 +60,7 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
   constexpr double kLaunch = 1.5;
   constexpr double kSlotsPerMicrosecond = 2300;
   constexpr double kSetUpSlots = 260;
+  constexpr double kGroupSlots = 60;
   constexpr double kTokenCopySlots = 3;
   constexpr double kMmaSlots = 7;
   constexpr double kInputLoadSlots = 12;
@@ -86,7 +87,9 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
       kInputLoadSlots * groups;
   const double round_slots =
       kTokenCopySlots * block_tokens / tile.row_warps + work.steps * step_slots;
-  const double warp = (kSetUpSlots + work.rounds * round_slots) / kSlotsPerMicrosecond;
+  const double warp =
+      (kSetUpSlots + (demand.groups != 0 ? kGroupSlots : 0) + work.rounds * round_slots) /
+      kSlotsPerMicrosecond;
 
   const double issue =
       std::ceil(share * warps / kSchedulers) * warp * (share < resident ? kCrowding : 1);

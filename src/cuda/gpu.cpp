@@ -51,6 +51,7 @@ Gpu Gpu::open(int index) {
         .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
         .shared_bytes_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         .threads_per_multiprocessor = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
+        .l2_bytes = attribute(cudaDevAttrL2CacheSize),
         .bytes_per_microsecond = std::max(kSlowestBytesPerMicrosecond,
                                           kBusEfficiency * transfers_per_microsecond *
                                               attribute(cudaDevAttrGlobalMemoryBusWidth) / 8)};

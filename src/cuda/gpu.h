@@ -8,6 +8,7 @@ struct Gpu {
   int multiprocessors = 0;
   int shared_bytes_per_multiprocessor = 0;
   int threads_per_multiprocessor = 0;
+  int l2_bytes = 0;
   bool uses_wgmma = false;  ///< Hopper, unless `SPRAT_CUDA_KERNELS=portable`.
   double bytes_per_microsecond = 0;
 

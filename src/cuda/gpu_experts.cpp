@@ -182,17 +182,42 @@ class GpuExperts::Chunk {
     routes_.slots = job.slots;
   }
 
+  Inputs scatter(const Inputs& tokens) const {
+    const Scattering job{tokens.data,   tokens.stride_bytes, tokens.row_bytes,
+                         routes_.slots, routes_.top_k,       at<std::byte>(0)};
+    const dim3 grid(tokens_, ceil_div(job.row_bytes, kRowThreads * kPieceBytes));
+    kernels().scatter_tokens.launch({.grid = grid, .block = {kRowThreads}}, context_.stream, job);
+    return {.data = job.out,
+            .stride_bytes = job.row_bytes,
+            .row_bytes = job.row_bytes,
+            .tokens = lists_.slots};
+  }
+
+  /// For `plan`'s blocks to fetch ahead, if the routes' down projections fit well within L2.
+  Product::NextWeights down_weights(const Plan& plan) const {
+    const Product down = layer_.down_.front()->product({}, {});
+    const int64_t bytes = down.places.image_bytes;
+    if (layer_.down_.size() > 1 || 3 * bytes * lists_.wide.most > layer_.gpu_.l2_bytes) return {};
+    const auto image_bytes = static_cast<unsigned>(bytes);
+    return {down.weights.tiles, image_bytes, ceil_div(image_bytes, kLineBytes * plan.shape.grid.x)};
+  }
+
   void project(const Projection& projection, const ConstMatrixView& x, const MatrixView& y,
                bool activates = false) const {
     const bool takes_tokens = &projection != &layer_.down_;
     for (const auto& stack : projection) {
       const InputPath path = layer_.path(*stack, takes_tokens, rounds_, x.dtype);
-      // Tensor copies cannot gather, so wgmma needs the tokens laid out by slot.
-      const bool in_place = stack->reads_in_place(x, path) && (uses_mma() || !takes_tokens);
-      const RoutedRows routed{routes(takes_tokens && layer_.options_.weight_on_input), tokens_,
-                              lists_.slots, takes_tokens};
-      Product product = stack->product(
-          in_place ? Stack::in_place(x) : stack->prepare(x, path, context_, routed), y);
+      const bool is_ready = stack->reads_in_place(x, path);
+      const bool reads_tokens = is_ready && takes_tokens && uses_mma();
+      Inputs inputs = Stack::in_place(x);
+      if (!is_ready) {
+        inputs = stack->prepare(x, path, context_,
+                                {routes(takes_tokens && layer_.options_.weight_on_input), tokens_,
+                                 lists_.slots, takes_tokens});
+      } else if (takes_tokens && !reads_tokens) {
+        inputs = scatter(inputs);  // Tensor copies cannot gather.
+      }
+      Product product = stack->product(inputs, y);
       product.activates = activates;
       product.activation = layer_.options_.activation;
       for (const auto& [list, offset] :
@@ -200,10 +225,13 @@ class GpuExperts::Chunk {
         if (list.most == 0) continue;
         product.groups = {.most = list.most,
                           .list = lists_.is_sorted() ? at<Group>(offset) : nullptr,
-                          .reads_tokens = in_place && takes_tokens,
+                          .reads_tokens = reads_tokens,
                           .slot_tokens = at<int32_t>(space_.slot_tokens),
                           .routes = routes_};
-        stack->planner().best(list.demand(path.operand)).launch(product, context_.stream);
+        const Plan plan = stack->planner().best(list.demand(path.operand));
+        if (&projection == &layer_.up_ && !lists_.is_sorted())
+          product.next_weights = down_weights(plan);
+        plan.launch(product, context_.stream);
       }
     }
   }
@@ -300,7 +328,8 @@ InputPath GpuExperts::path(const Stack& stack, bool takes_tokens, bool rounds, D
 }
 
 bool GpuExperts::activates_in_product(const GroupLists& lists) const {
-  return is_interleaved_ && Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma;
+  return is_interleaved_ && (options_.activation.kind == Activation::Kind::Silu ||
+                             Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma);
 }
 
 /// Of all that differs between groupings; infinite for one that cannot run. Every 16-bit operand

@@ -11,8 +11,8 @@
 namespace sprat::cuda {
 
 /// A mixture-of-experts layer's schedule: sort the routes, multiply by gate and up, activate,
-/// multiply by down, and sum each token's routes. Few routes need no sort, and the mma.sync kernel
-/// activates as it stores, which leaves three launches. Values between the stages are bf16.
+/// multiply by down, and sum each token's routes. The first product activates as it stores, and few
+/// routes need no sort, which leaves three launches. Values between the stages are bf16.
 class GpuExperts final : public PackedExperts {
  public:
   GpuExperts(std::span<const Expert> experts, const MoeOptions& options,

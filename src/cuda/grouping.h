@@ -9,8 +9,8 @@ namespace sprat::cuda {
 
 /// The ways to group routes that the cost model chooses among. With a width of 1 they are not
 /// sorted at all.
-inline constexpr Grouping kGroupings[] = {{1},      {4},   {8},       {16},  {32},      {64},
-                                          {64, 32}, {128}, {128, 32}, {256}, {256, 32}, {256, 64}};
+inline constexpr Grouping kGroupings[] = {{1},   {4},       {8},   {32},      {64},     {64, 32},
+                                          {128}, {128, 32}, {256}, {256, 32}, {256, 64}};
 
 /// One list of groups: its bound, and its expected size under uniform routing.
 struct GroupList {

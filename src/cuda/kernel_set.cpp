@@ -61,6 +61,7 @@ const KernelSet& KernelSet::get(const Gpu& gpu, int format_index) {
 
 KernelSet::KernelSet(const Gpu& gpu, int format_index)
     : sort_routes(Sorting::kernel(), 0),
+      scatter_tokens(Scattering::kernel(), 0),
       activate_rows(Activating::kernel(), 0),
       combine_routes(Combining::kernel(), 0) {
   load_kv_kernels();

@@ -48,6 +48,7 @@ class KernelSet {
   }
 
   const LoadedKernel sort_routes;
+  const LoadedKernel scatter_tokens;
   const LoadedKernel activate_rows;
   const LoadedKernel combine_routes;
 

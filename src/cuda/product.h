@@ -20,6 +20,8 @@ inline constexpr int kGroupTokens = 8;
 /// A warp's sums for one tile and one group of tokens: four for each lane.
 inline constexpr int kSumBlockBytes = kWarpLanes * 4 * sizeof(float);
 
+inline constexpr int kLineBytes = 128;
+
 /// What a block may use on every GPU from Ampere on, and on Hopper.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 inline constexpr int kHopperSharedBytes = 227 * 1024;
@@ -67,9 +69,19 @@ struct Product {
   // For a mixture-of-experts layer, whose tokens are slots.
   Places places{};
   Groups groups{};
-  /// Each pair of rows is a gate and an up row, stored as one bf16. Only for the mma.sync kernel.
+  /// Each pair of rows is a gate and an up row, stored as one bf16. The wgmma kernel, which has
+  /// a copy of the function for each sum, does this only for SiLU.
   bool activates = false;
   Activation activation{};
+
+  /// With few routes, the mma.sync kernel ends by fetching its experts' next weights into L2, which
+  /// keeps memory busy between the two launches.
+  struct NextWeights {
+    const std::byte* images = nullptr;  ///< Null for none. Expert e is in place e.
+    unsigned image_bytes = 0;
+    unsigned block_lines = 0;
+  };
+  NextWeights next_weights{};
 };
 
 /// The order in which blocks take the output: a band of tokens at a time, so that the band's inputs

@@ -29,20 +29,28 @@ SPRAT_DEVICE uint4 narrow(const float (&values)[kThreadColumns]) {
 template <class Visitor>
 SPRAT_DEVICE void for_each_route(const Sorting& job, Visitor visit) {
   constexpr int kBatch = 4;
-  const unsigned top_k = job.routes.top_k;
-  const unsigned routes = job.tokens * top_k;
+  const int top_k = job.routes.top_k;
+  const auto threads = static_cast<int>(blockDim.x);
+  // Stepping the token and the choice spares a division for each route.
+  const int token_step = threads / top_k;
+  const int choice_step = threads % top_k;
+  int token = static_cast<int>(threadIdx.x) / top_k;
+  int choice = static_cast<int>(threadIdx.x) % top_k;
 #pragma unroll 1
-  for (unsigned first = threadIdx.x; first < routes; first += kBatch * blockDim.x) {
+  for (auto first = static_cast<int>(threadIdx.x); token < job.tokens; first += kBatch * threads) {
+    int tokens[kBatch];
     int experts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const unsigned route = first + i * blockDim.x;
-      if (route < routes) experts[i] = job.routes.expert(route / top_k, route % top_k);
+      tokens[i] = token;
+      experts[i] = job.routes.expert(min(token, job.tokens - 1), choice);
+      choice += choice_step;
+      token += token_step + (choice >= top_k ? 1 : 0);
+      choice -= choice >= top_k ? top_k : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const unsigned route = first + i * blockDim.x;
-      if (route < routes) visit(route, route / top_k, experts[i]);
+      if (tokens[i] < job.tokens) visit(first + i * threads, tokens[i], experts[i]);
     }
   }
 }
@@ -88,6 +96,21 @@ __global__ void __launch_bounds__(Sorting::kThreads)
     job.slots[route] = slot;
     if (slot >= 0 && job.slot_tokens != nullptr) job.slot_tokens[slot] = token;
   });
+}
+
+__global__ void __launch_bounds__(kRowThreads)
+    scatter_tokens(const __grid_constant__ Scattering job) {
+  wait_for_previous_kernel();
+  release_next_kernel();
+  const auto token = static_cast<int>(blockIdx.x);
+  const unsigned at = (blockIdx.y * kRowThreads + threadIdx.x) * sizeof(uint4);
+  if (at >= job.row_bytes) return;
+  const uint4 piece = *reinterpret_cast<const uint4*>(job.tokens + token * job.stride_bytes + at);
+#pragma unroll 1
+  for (int choice = 0; choice < job.top_k; ++choice) {
+    const int64_t slot = job.slots[token * job.top_k + choice];
+    if (slot >= 0) *reinterpret_cast<uint4*>(job.out + slot * job.row_bytes + at) = piece;
+  }
 }
 
 /// Unused slots hold anything, and so will their results.
@@ -187,6 +210,7 @@ __global__ void __launch_bounds__(kRowThreads)
 }  // namespace
 
 const void* Sorting::kernel() { return reinterpret_cast<const void*>(sort_routes); }
+const void* Scattering::kernel() { return reinterpret_cast<const void*>(scatter_tokens); }
 const void* Activating::kernel() { return reinterpret_cast<const void*>(activate_rows); }
 const void* Combining::kernel() { return reinterpret_cast<const void*>(combine_routes); }
 

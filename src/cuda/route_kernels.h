@@ -47,6 +47,19 @@ struct Sorting {
 inline constexpr int kRowThreads = 128;
 inline constexpr int kThreadColumns = 8;
 
+/// Copies each token to the slots of its routes: all of the prepare stage that 16-bit tokens need,
+/// at one read for each. The grid is (token, columns).
+struct Scattering {
+  const std::byte* tokens = nullptr;
+  int64_t stride_bytes = 0;
+  int row_bytes = 0;  ///< A multiple of 16, and the stride of `out`.
+  const int32_t* slots = nullptr;
+  int top_k = 0;
+  std::byte* out = nullptr;
+
+  static const void* kernel();
+};
+
 /// Applies the activation to every slot's row. The grid's x covers the pieces of all rows.
 struct Activating {
   Activation activation;

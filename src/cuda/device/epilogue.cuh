@@ -86,17 +86,25 @@ SPRAT_DEVICE void store_blocks(const Product& product, const RowTerms& terms, in
 }
 
 /// As `store_blocks`, where the two rows are a gate and an up row.
-SPRAT_DEVICE void store_activated(const Product& product, const RowTerms& terms, int row, int token,
-                                  int end_token, float4 (&block)[1]) {
-  scale_tokens(product.inputs, token, block);
-#pragma unroll 1
-  for (int i = 0; i < 2 && token + i < end_token && row < product.weights.rows; ++i) {
-    const float4 sums = block[0];
-    const float value =
-        activate(product.activation, fmaf(i == 0 ? sums.x : sums.y, terms.scale[0], terms.bias[0]),
-                 fmaf(i == 0 ? sums.z : sums.w, terms.scale[1], terms.bias[1]));
-    std::byte* out = product.outputs.data + (token + i) * product.outputs.stride_bytes;
-    reinterpret_cast<__nv_bfloat16*>(out)[row / 2] = __float2bfloat16(value);
+template <int kCount>
+SPRAT_DEVICE void store_activated(const Product& product, const Activation& activation,
+                                  const RowTerms& terms, int row, int token, int end_token,
+                                  float4 (&blocks)[kCount]) {
+  const int64_t stride = product.outputs.stride_bytes;
+  scale_tokens(product.inputs, token, blocks);
+  const int tokens_left = row < product.weights.rows ? end_token - token : 0;
+  std::byte* address = product.outputs.data + token * stride + row / 2 * sizeof(uint16_t);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i, address += kGroupTokens * stride) {
+    const auto activated = [&](float gate, float up) {
+      return activate(activation, fmaf(gate, terms.scale[0], terms.bias[0]),
+                      fmaf(up, terms.scale[1], terms.bias[1]));
+    };
+    const uint32_t both = Pair<Operand::BF16>::from_floats(activated(blocks[i].x, blocks[i].z),
+                                                           activated(blocks[i].y, blocks[i].w));
+    store_if(i * kGroupTokens < tokens_left, address, static_cast<uint16_t>(both));
+    store_if(i * kGroupTokens + 1 < tokens_left, address + stride,
+             static_cast<uint16_t>(both >> 16));
   }
 }
 

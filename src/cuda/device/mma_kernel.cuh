@@ -48,6 +48,7 @@ class MmaWarp {
       const Group group = product.groups.at(blockIdx.y);
       first_token_ = group.first_slot;
       only_token_ = group.token;
+      expert_ = group.expert;
       image_offset_ = group.slots == 0 ? -1 : product.places.offset(group.expert);
       tokens_ = image_offset_ < 0 ? 0 : group.slots;
     } else {
@@ -92,6 +93,7 @@ class MmaWarp {
       stage += to_other_stage;
       to_other_stage = -to_other_stage;
     }
+    if constexpr (kIsGrouped) prefetch_next_weights();
     store();
   }
 
@@ -222,6 +224,20 @@ class MmaWarp {
         product_.weights.row_terms_at(image_offset_) + (first_tile() * kTileRowPairs + lane()));
   }
 
+  /// The expert's blocks share out the image that its next projection will read.
+  SPRAT_DEVICE void prefetch_next_weights() const {
+    const Product::NextWeights& next = product_.next_weights;
+    if (next.images == nullptr) return;
+    const unsigned threads = blockDim.x * blockDim.y;
+    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll 1
+    for (unsigned at = blockIdx.x * next.block_lines + thread;
+         at < (blockIdx.x + 1) * next.block_lines; at += threads) {
+      if (at * kLineBytes < next.image_bytes)
+        prefetch_to_l2(next.images + uint64_t{next.image_bytes} * expert_ + at * kLineBytes);
+    }
+  }
+
   SPRAT_DEVICE void multiply(const std::byte* stage) {
     const TileLayout& layout = product_.weights.layout;
     const std::byte* codes = tiles_in(stage);
@@ -287,7 +303,8 @@ class MmaWarp {
       const int row = block_tile_ * kTileRows + 2 * pair;
       const int token = first_token_ + i % kGroups * kGroupTokens + lane() % 4 * 2;
       if (kIsGrouped && product_.activates) {
-        store_activated(product_, terms, row, token, first_token_ + tokens_, total);
+        store_activated(product_, product_.activation, terms, row, token, first_token_ + tokens_,
+                        total);
       } else {
         store_blocks(product_, terms, row, token, first_token_ + tokens_, total);
       }
@@ -301,6 +318,7 @@ class MmaWarp {
   int first_token_ = 0;
   int tokens_;
   int only_token_ = 0;  ///< Of a route that is not sorted.
+  int expert_ = 0;
   int64_t image_offset_ = 0;
   Sum<kOperand> sums_[kWarpTiles][kGroups][4] = {};
 };
@@ -337,8 +355,8 @@ void add_mma_kernels(std::vector<Kernel>& kernels) {
   if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
     add_mma_tiles<kFormatIndex, kOperand, false, T{1, 1, 8}, T{1, 1, 16}, T{2, 1, 16}, T{2, 4, 16},
                   T{1, 2, 32}, T{2, 4, 32}, T{2, 4, 64}>(kernels);
-    add_mma_tiles<kFormatIndex, kOperand, true, T{1, 1, 8}, T{2, 1, 8}, T{2, 1, 16}, T{2, 4, 32},
-                  T{2, 4, 64}>(kernels);
+    add_mma_tiles<kFormatIndex, kOperand, true, T{1, 1, 8}, T{2, 1, 8}, T{2, 4, 32}, T{2, 4, 64}>(
+        kernels);
   }
 }
 

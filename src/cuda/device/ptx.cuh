@@ -77,6 +77,10 @@ SPRAT_DEVICE void copy_input_async(bool condition, bool is_inside, uint32_t to, 
       : "memory");
 }
 
+SPRAT_DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 SPRAT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until at most `kPending` of this thread's commits are unfinished.

@@ -332,8 +332,13 @@ class WgmmaBlock {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
         blocks[group] = sum_block(&sums[tile][4 * group]);
-      store_blocks(product_, terms[tile], corner.row + tile * kPanelRows, corner.token,
-                   corner.end_token, blocks);
+      const int row = corner.row + tile * kPanelRows;
+      if (product_.activates) {
+        store_activated(product_, {Activation::Kind::Silu, product_.activation.limit}, terms[tile],
+                        row, corner.token, corner.end_token, blocks);
+      } else {
+        store_blocks(product_, terms[tile], row, corner.token, corner.end_token, blocks);
+      }
     }
   }
 

@@ -325,7 +325,7 @@ class MmaWarp {
 
 /// Left alone, the compiler spends registers that are worth more as resident warps.
 constexpr int most_mma_registers(int warp_tiles, int tokens) {
-  if (tokens == kGroupTokens) return 56 + 8 * warp_tiles;
+  if (tokens == kGroupTokens) return 64;
   return warp_tiles == 1 ? 48 + tokens : 72 + 3 * tokens / 2;
 }
 

@@ -3,12 +3,47 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "core/bit_stream.h"
 
 namespace sprat::checkpoint {
 namespace {
+
+/// A width that every CPU has.
+constexpr size_t kVectorBytes = 16;
+
+template <class Element>
+struct Lanes {
+  static constexpr size_t kCount = kVectorBytes / sizeof(Element);
+  using Vector [[gnu::vector_size(kVectorBytes)]] = Element;
+  /// Not a `std::array`, whose template argument would lose the attribute.
+  struct Square {
+    Vector rows[kCount];
+  };
+
+  /// Elements of `a` and `b` in turn, from their first or second halves.
+  template <size_t kHalf, size_t... kIndices>
+  static Vector zip(Vector a, Vector b, std::index_sequence<kIndices...> /*lanes*/) {
+    return __builtin_shufflevector(a, b,
+                                   (kHalf * kCount / 2 + kIndices / 2 + kIndices % 2 * kCount)...);
+  }
+
+  /// A round rotates the bits of each element's (row, column) by one, so log2(kCount) swap them.
+  [[gnu::always_inline]] static void transpose(Square& square) {
+    constexpr std::make_index_sequence<kCount> kLanes;
+#pragma GCC unroll 4
+    for (size_t done = 1; done < kCount; done *= 2) {
+      const Square old = square;
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kCount / 2; ++i) {
+        square.rows[2 * i] = zip<0>(old.rows[i], old.rows[i + kCount / 2], kLanes);
+        square.rows[2 * i + 1] = zip<1>(old.rows[i], old.rows[i + kCount / 2], kLanes);
+      }
+    }
+  }
+};
 
 /// Transposes a matrix of `Element` a tile at a time, through a buffer that stays in the
 /// first-level cache. Each visit to a stored row takes a cache line's worth.
@@ -23,14 +58,26 @@ class TileTransposer {
 
   /// Makes a line of each of at most `kLines` stored columns, from at most `kLineLength` rows.
   void load(Range rows, Range columns) {
-    const std::byte* source = data_ + rows.begin * row_bytes_ + columns.begin * kBytes;
     const int64_t row_bytes = row_bytes_;
-    const int64_t rows_left = rows_ - 1 - rows.begin;
-    for (int64_t row = 0; row < rows.size(); ++row, source += row_bytes) {
-      // Rows are too far apart for the hardware to see a pattern.
-      __builtin_prefetch(source + std::min(kRowsAhead, rows_left - row) * row_bytes);
-      for (int64_t line = 0; line < columns.size(); ++line) {
-        lines_[line][row] = load_unaligned<Element>(source + line * kBytes);
+    const int64_t width = columns.size() * kBytes;
+    const int64_t square_lines = columns.size() / kSide * kSide;
+    for (int64_t first = 0; first < rows.size(); first += kSide) {
+      const int64_t height = std::min(kSide, rows.size() - first);
+      const std::byte* source = data_ + (rows.begin + first) * row_bytes + columns.begin * kBytes;
+      // Rows are too far apart for the hardware to see a pattern. They also tend to share a set of
+      // the first-level cache, so they wait in the second.
+      const int64_t rows_left = rows_ - rows.begin - first;
+      for (int64_t row = kRowsAhead; row < std::min(kRowsAhead + height, rows_left); ++row) {
+        __builtin_prefetch(source + row * row_bytes, 0, 2);
+        __builtin_prefetch(source + row * row_bytes + width - 1, 0, 2);
+      }
+      const int64_t fast_lines = height == kSide ? square_lines : 0;
+      for (int64_t line = 0; line < fast_lines; line += kSide) load_square(source, first, line);
+      for (int64_t line = fast_lines; line < columns.size(); ++line) {
+        for (int64_t row = 0; row < height; ++row) {
+          lines_[line][first + row] =
+              load_unaligned<Element>(source + row * row_bytes + line * kBytes);
+        }
       }
     }
   }
@@ -42,6 +89,19 @@ class TileTransposer {
  private:
   static constexpr int64_t kBytes = sizeof(Element);
   static constexpr int64_t kRowsAhead = 32;
+  static constexpr int64_t kSide = Lanes<Element>::kCount;
+
+  /// `source` is the start of the tile's row `first_row`.
+  void load_square(const std::byte* source, int64_t first_row, int64_t first_line) {
+    typename Lanes<Element>::Square square;
+    for (int64_t i = 0; i < kSide; ++i) {
+      std::memcpy(&square.rows[i], source + i * row_bytes_ + first_line * kBytes, kVectorBytes);
+    }
+    Lanes<Element>::transpose(square);
+    for (int64_t i = 0; i < kSide; ++i) {
+      std::memcpy(&lines_[first_line + i][first_row], &square.rows[i], kVectorBytes);
+    }
+  }
 
   const std::byte* data_;
   int64_t rows_;
@@ -138,14 +198,20 @@ class AlternateRows final : public CodeSource {
 
   void read(Range rows, Range columns, uint8_t* out, int64_t out_stride) const override {
     // A transposed source is slow at single rows, so the unwanted ones are read too.
-    constexpr int64_t kBandRows = 16;
-    const int64_t row_bytes = columns.size() * code_bytes_;
-    std::vector<uint8_t> pairs(2 * kBandRows * row_bytes);
+    constexpr int64_t kBandRows = 64;
+    constexpr int64_t kPartColumns = 1024;
+    const int64_t stride = std::min(kPartColumns, columns.size()) * code_bytes_;
+    std::vector<uint8_t> pairs(2 * std::min(kBandRows, rows.size()) * stride);
     for_each_part(rows, kBandRows, [&](Range band) {
-      source_->read({2 * band.begin, 2 * band.end}, columns, pairs.data(), row_bytes);
-      for (int64_t row = 0; row < band.size(); ++row, out += out_stride) {
-        std::copy_n(pairs.data() + (2 * row + first_) * row_bytes, row_bytes, out);
-      }
+      for_each_part(columns, kPartColumns, [&](Range part) {
+        source_->read({2 * band.begin, 2 * band.end}, part, pairs.data(), stride);
+        uint8_t* corner = out + (band.begin - rows.begin) * out_stride +
+                          (part.begin - columns.begin) * code_bytes_;
+        for (int64_t row = 0; row < band.size(); ++row) {
+          std::copy_n(&pairs[(2 * row + first_) * stride], part.size() * code_bytes_,
+                      corner + row * out_stride);
+        }
+      });
     });
   }
 

@@ -66,15 +66,15 @@ TEST(CodeSources, TransposedStreams) {
 }
 
 TEST(CodeSources, InterleavedNibblesAndTheirAlternateRows) {
-  const Tensor matrix = random_matrix(I32, 600, 19);
+  const Tensor matrix = random_matrix(I32, 1100, 19);
   const auto code_at = [&](int64_t row, int64_t column) {
     constexpr int kOrder[] = {0, 2, 4, 6, 1, 3, 5, 7};
     const auto nibble = std::ranges::find(kOrder, row % 8) - std::begin(kOrder);
     return load_unaligned<uint32_t>(matrix.data + 4 * (column * 19 + row / 8)) >> (4 * nibble) & 15;
   };
   const auto source = checkpoint::interleaved_nibble_codes(matrix);
-  expect_tiles(*source, 19 * 8, 600, 1, code_at);
-  expect_tiles(*checkpoint::alternate_rows(source, 1, 1), 19 * 4, 600, 1,
+  expect_tiles(*source, 19 * 8, 1100, 1, code_at);
+  expect_tiles(*checkpoint::alternate_rows(source, 1, 1), 19 * 4, 1100, 1,
                [&](int64_t row, int64_t column) { return code_at(2 * row + 1, column); });
 }
 

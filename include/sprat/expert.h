@@ -19,6 +19,10 @@ struct Expert {
   /// One rank's share under tensor parallelism: any range of the intermediate width. The outputs
   /// of slices that cover the width add up to the expert's, since only the slice that starts at 0
   /// keeps the down bias.
+  ///
+  /// A range of an act-order `down` would hold a few columns of every group, each padded when it is
+  /// packed. So the whole width is first put in `down.group_order()`, and the range counts in that
+  /// order, unless `down` declares that its input is rounded in groups.
   Expert slice(Range intermediate) const;
 };
 

@@ -70,6 +70,14 @@ class Weight {
   /// Any non-empty range of rows and of columns. A cut may pass through a group.
   Weight slice(Range rows, Range columns) const;
 
+  /// These rows, in this order. Their scales are copied, and their codes are not.
+  Weight select_rows(std::span<const int32_t> rows) const;
+
+  /// The columns sorted by group; those of one group keep their order. Only act-order moves any.
+  std::vector<int32_t> group_order() const;
+  /// The weight whose column k is this one's column `group_order()[k]`.
+  Weight in_group_order() const;
+
   /// Writes the formula's values, row-major, without `input_scales`.
   void dequantize(std::span<float> out, Executor& executor = openmp_executor()) const;
   std::vector<float> dequantize() const;

@@ -8,6 +8,7 @@ sprat_component(core
   names.cpp
   openmp_executor.cpp
   packed_segment.cpp
+  reordered_weight.cpp
   row_major_codes.cpp
   segment.cpp
   stored_weight.cpp

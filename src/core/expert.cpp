@@ -1,13 +1,23 @@
 #include "sprat/expert.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "core/moe_checks.h"
 
 namespace sprat {
 namespace {
 
-std::vector<float> part_of(const std::vector<float>& bias, Range rows) {
-  if (bias.empty()) return {};
-  return {bias.begin() + rows.begin, bias.begin() + rows.end};
+/// Inputs that share a scale are neighbours, so their order is part of the function.
+bool rounds_inputs_in_groups(const Weight& weight) {
+  const InputFormat& input = weight.scheme().input;
+  return input.is_quantized() && input.scaling == InputFormat::Scaling::PerGroup;
+}
+
+std::vector<float> values_at(const std::vector<float>& bias, std::span<const int32_t> rows) {
+  std::vector<float> values(bias.empty() ? 0 : rows.size());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = bias[rows[i]];
+  return values;
 }
 
 }  // namespace
@@ -15,12 +25,22 @@ std::vector<float> part_of(const std::vector<float>& bias, Range rows) {
 Expert Expert::slice(Range intermediate) const {
   check_expert(*this);
   const Range hidden{0, up.columns()};
-  Expert part{std::nullopt, up.slice(intermediate, hidden), down.slice(hidden, intermediate)};
-  if (gate) part.gate = gate->slice(intermediate, hidden);
-  part.gate_bias = part_of(gate_bias, intermediate);
-  part.up_bias = part_of(up_bias, intermediate);
-  if (intermediate.begin == 0) part.down_bias = down_bias;
-  return part;
+  // Nothing outside an expert sees the order of its intermediate values, so down's may be chosen.
+  std::vector<int32_t> order = down.group_order();
+  const bool folds = !std::ranges::is_sorted(order) && !rounds_inputs_in_groups(down);
+  if (!folds) std::iota(order.begin(), order.end(), 0);
+
+  const Weight columns = (folds ? down.in_group_order() : down).slice(hidden, intermediate);
+  const auto rows = std::span(order).subspan(intermediate.begin, intermediate.size());
+  const auto rows_of = [&](const Weight& weight) {
+    return folds ? weight.select_rows(rows) : weight.slice(intermediate, hidden);
+  };
+  return {.gate = gate ? std::optional(rows_of(*gate)) : std::nullopt,
+          .up = rows_of(up),
+          .down = columns,
+          .gate_bias = values_at(gate_bias, rows),
+          .up_bias = values_at(up_bias, rows),
+          .down_bias = intermediate.begin == 0 ? down_bias : std::vector<float>{}};
 }
 
 }  // namespace sprat

@@ -3,6 +3,7 @@ sprat_test(checkpoint
   code_sources_test.cpp
   compressed_tensors_test.cpp
   config_test.cpp
+  expert_layers_test.cpp
   experts_test.cpp
   float_dialects_test.cpp
   gptq_test.cpp

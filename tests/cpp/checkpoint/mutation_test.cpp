@@ -27,6 +27,7 @@ class Mutation : public testing::Test {
       }
       stored.kv_scales("model.layers.0.self_attn");
       ++loaded_;
+      for (const std::string& prefix : stored.expert_layers()) stored.experts(prefix);
     } catch (const Error&) {
       ++refused_;
     }

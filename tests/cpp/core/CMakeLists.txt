@@ -2,6 +2,7 @@ sprat_test(core
   bit_stream_test.cpp
   column_plan_test.cpp
   executor_test.cpp
+  expert_test.cpp
   input_rounding_test.cpp
   names_test.cpp
   reference_test.cpp

@@ -1,7 +1,9 @@
 #include <gtest/gtest.h>
 
 #include "core/expect_error.h"
+#include "sprat/activation.h"
 #include "sprat/activations.h"
+#include "sprat/router.h"
 #include "sprat/scheme.h"
 
 namespace sprat::core_test {
@@ -33,6 +35,20 @@ TEST(Names, ParseWhatTheyPrint) {
   EXPECT_ERROR(parse_activations("fp8"), "unknown activations 'fp8'");
   EXPECT_EQ(integer_code(3), Code::Int3);
   EXPECT_ERROR(integer_code(5), "5-bit");
+}
+
+TEST(Names, OfActivationsIncludeThoseInConfigs) {
+  for (const char* name : {"silu", "gelu", "gelu_tanh", "gpt_oss", "relu2", "situ"}) {
+    EXPECT_EQ(to_string(parse_activation(name).kind), name);
+  }
+  EXPECT_EQ(parse_activation("gpt_oss").limit, 7);
+  EXPECT_EQ(parse_activation("swish"), Activation{});
+  EXPECT_EQ(parse_activation("gelu_pytorch_tanh"), parse_activation("gelu_tanh"));
+  EXPECT_EQ(parse_activation("gelu_new"), parse_activation("gelu_tanh"));
+  EXPECT_EQ(parse_activation("relu_squared"), parse_activation("relu2"));
+  EXPECT_ERROR(parse_activation("relu"), "unknown activation 'relu'");
+  EXPECT_EQ(parse_scoring("sqrtsoftplus"), Scoring::SqrtSoftplus);
+  EXPECT_ERROR(parse_scoring("tanh"), "unknown scoring 'tanh'");
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ inline Sample sample_weight(Dice& dice, int64_t rows, int64_t columns, Scheme sc
   return {stored, dense};
 }
 
-inline Scheme any_scheme(Dice& dice) {
+inline Scheme sample_scheme(Dice& dice) {
   using enum Code;
   const Code code = dice.pick({Int2, Int3, Int4, Int8, E2M1, E4M3});
   return {.code = code,

@@ -37,7 +37,7 @@ TEST(Segment, BandsDecodeToTheWeights) {
     SCOPED_TRACE(trial);
     const int64_t width = dice.roll(1, 300);
     const Range columns = dice.flip() ? dice.range(width) : Range{0, width};
-    Scheme scheme = any_scheme(dice);
+    Scheme scheme = sample_scheme(dice);
     std::vector<Weight> parts;
     std::vector<float> dense;
     for (int64_t left = scheme.act_order ? 1 : dice.roll(1, 3); left > 0; --left) {

@@ -26,7 +26,7 @@ TEST(Weight, AnySliceOfASliceFollowsTheFormula) {
   for (int trial = 0; trial < 300; ++trial) {
     SCOPED_TRACE(trial);
     int64_t width = dice.roll(1, 300);
-    auto [stored, dense] = sample_weight(dice, dice.roll(1, 70), width, any_scheme(dice));
+    auto [stored, dense] = sample_weight(dice, dice.roll(1, 70), width, sample_scheme(dice));
     Weight weight(stored);
     for (int depth = 0; depth < 3; ++depth) {
       ASSERT_EQ(weight.dequantize(), dense);

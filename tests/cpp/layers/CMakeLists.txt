@@ -1,7 +1,14 @@
 sprat_test(layers
+  allocations.cpp
   linear_accuracy_test.cpp
   linear_arguments_test.cpp
   linear_contract_test.cpp
   linear_fusion_test.cpp
   linear_hard_cases_test.cpp
-  linear_rounding_test.cpp)
+  linear_rounding_test.cpp
+  moe_accuracy_test.cpp
+  moe_arguments_test.cpp
+  moe_contract_test.cpp
+  moe_hard_cases_test.cpp
+  moe_routing_test.cpp
+  router_test.cpp)

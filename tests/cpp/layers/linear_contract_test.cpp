@@ -2,32 +2,14 @@
 
 #include <gtest/gtest.h>
 
-#include <atomic>
-#include <cstdlib>
-#include <new>
 #include <thread>
 
 #include "core/text.h"
+#include "layers/allocations.h"
 #include "support/layers.h"
+#include "support/pretend_threads.h"
 #include "support/schemes.h"
 #include "support/weights.h"
-
-namespace {
-std::atomic<int64_t> allocations = 0;
-}  // namespace
-
-[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
-  ++allocations;
-  return std::malloc(bytes + 1);
-}
-[[gnu::noinline]] void* operator new(size_t bytes) {
-  if (void* memory = operator new(bytes, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept {
-  std::free(memory);
-}
 
 namespace sprat::test {
 namespace {
@@ -37,20 +19,6 @@ SPRAT_ON_PATHS(Contract, all_paths());
 
 constexpr Activations kModes[] = {Activations::Auto, Activations::Wide, Activations::Declared,
                                   Activations::Int8};
-
-/// Claims any number of threads, and runs the tasks from last to first.
-class PretendThreads final : public Executor {
- public:
-  explicit PretendThreads(int threads) : threads_(threads) {}
-
-  int concurrency() const override { return threads_; }
-  void run(int64_t count, Task task) override {
-    while (count > 0) task(--count);
-  }
-
- private:
-  int threads_;
-};
 
 TEST_P(Contract, ANonFiniteInputSpoilsAllOfItsTokenAndNoOther) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();

@@ -1,113 +1,15 @@
 #pragma once
 
-// Random experts and routings, and running a mixture of experts on the device of the current path.
+// Running a mixture of experts and a router on the device of the current path.
 
-#include <algorithm>
-#include <cstring>
-#include <numeric>
-#include <optional>
 #include <vector>
 
 #include "sprat/moe.h"
+#include "sprat/router.h"
 #include "support/layers.h"
-#include "support/weights.h"
+#include "support/random_experts.h"
 
 namespace sprat::test {
-
-struct ExpertOptions {
-  bool gated = true;
-  bool biases = false;
-  bool input_scales = false;
-  /// Static and global scales of the input differ between experts, and between gate and up.
-  bool unequal_static_scales = false;
-  std::optional<Scheme> up_scheme{};  ///< Where it is not the gate's.
-  std::optional<Scheme> down_scheme{};
-  std::span<const int64_t> zeroed_columns{};  ///< Of gate and up.
-};
-
-/// Every weight has scales of its own. Static input scales suit inputs of about 1.
-inline Expert random_expert(Dice& dice, const Scheme& scheme, int64_t hidden, int64_t intermediate,
-                            const ExpertOptions& options = {}) {
-  const auto draw = [&](Scheme drawn, bool is_down) {
-    InputFormat& input = drawn.input;
-    if (input.scaling == InputFormat::Scaling::Static ||
-        input.scale_type == InputFormat::ScaleType::E4M3) {
-      if (options.unequal_static_scales) input.scale *= dice.uniform(0.7F, 2);
-      if (is_down) input.scale *= 1 + static_cast<float>(hidden) / 32;  // Its input grows so.
-    }
-    if (is_down) return random_weight(dice, drawn, hidden, intermediate, {options.input_scales});
-    return random_weight(dice, drawn, intermediate, hidden,
-                         {options.input_scales, options.zeroed_columns});
-  };
-  Expert expert{std::nullopt, draw(options.up_scheme.value_or(scheme), false),
-                draw(options.down_scheme.value_or(scheme), true)};
-  if (options.gated) expert.gate = draw(scheme, false);
-  if (options.biases) {
-    expert.gate_bias = random_floats(dice, options.gated ? intermediate : 0);
-    expert.up_bias = random_floats(dice, intermediate);
-    expert.down_bias = random_floats(dice, hidden);
-  }
-  return expert;
-}
-
-inline std::vector<Expert> random_experts(Dice& dice, const Scheme& scheme, int64_t count,
-                                          int64_t hidden, int64_t intermediate,
-                                          const ExpertOptions& options = {}) {
-  std::vector<Expert> experts;
-  experts.reserve(count);
-  while (std::ssize(experts) < count) {
-    experts.push_back(random_expert(dice, scheme, hidden, intermediate, options));
-  }
-  return experts;
-}
-
-struct RouteOptions {
-  DType id_type = DType::I32;
-  DType weight_type = DType::F32;
-  int64_t gap = 0;  ///< Elements between the rows of both matrices.
-};
-
-/// A routing in host memory.
-struct Routes {
-  Routes(int64_t top_k, std::span<const int64_t> chosen, std::span<const float> factors,
-         const RouteOptions& options = {})
-      : ids(options.id_type, std::ssize(chosen) / top_k, top_k, options.gap),
-        weights(options.weight_type, top_k, factors, options.gap) {
-    for (int64_t i = 0; i < std::ssize(chosen); ++i) set_id(i / top_k, i % top_k, chosen[i]);
-  }
-
-  int64_t top_k() const { return ids.columns; }
-
-  int64_t id(int64_t token, int64_t slot) const {
-    const uint8_t* stored = &ids.bytes[ids.offset(token, slot)];
-    return ids.dtype == DType::I64 ? load_unaligned<int64_t>(stored)
-                                   : load_unaligned<int32_t>(stored);
-  }
-  void set_id(int64_t token, int64_t slot, int64_t id) {
-    std::memcpy(&ids.bytes[ids.offset(token, slot)], &id, size_of(ids.dtype));
-  }
-
-  Routing view() const { return {ids.view(), weights.view()}; }
-
-  Matrix ids;
-  Matrix weights;
-};
-
-/// Each token takes different experts for as long as there are any, with weights of 0.2 to 1.
-inline Routes random_routes(Dice& dice, int64_t tokens, int64_t top_k, int64_t experts,
-                            const RouteOptions& options = {}) {
-  std::vector<int64_t> order(experts);
-  std::iota(order.begin(), order.end(), 0);
-  std::vector<int64_t> ids;
-  std::vector<float> weights;
-  for (int64_t route = 0; route < tokens * top_k; ++route) {
-    const int64_t place = route % top_k % experts;
-    std::swap(order[place], order[dice.roll(place, experts - 1)]);
-    ids.push_back(order[place]);
-    weights.push_back(dice.uniform(0.2F, 1));
-  }
-  return {top_k, ids, weights, options};
-}
 
 /// A copy of a matrix on a device.
 class DeviceMatrix {
@@ -119,6 +21,10 @@ class DeviceMatrix {
   }
 
   const ConstMatrixView& view() const { return view_; }
+  MatrixView output() const {
+    return {bytes_.data(), view_.dtype, view_.rows, view_.columns, view_.device, view_.row_stride};
+  }
+  std::vector<uint8_t> read() const { return bytes_.read(); }
 
  private:
   DeviceBytes bytes_;
@@ -160,10 +66,78 @@ inline std::vector<double> expected_of(const Moe& layer, std::span<const Expert>
 }
 
 /// The error of a layer of `experts` against `expected_of`.
+inline double error_of(const Moe& layer, std::span<const Expert> experts, const Matrix& x,
+                       const Routes& routes) {
+  return relative_error(run(layer, x, routes).values(), expected_of(layer, experts, x, routes));
+}
+
 inline double error_of(std::span<const Expert> experts, const Matrix& x, const Routes& routes,
                        const MoeOptions& options = {}) {
-  const Moe layer = moe_of(experts, options);
-  return relative_error(run(layer, x, routes).values(), expected_of(layer, experts, x, routes));
+  return error_of(moe_of(experts, options), experts, x, routes);
+}
+
+inline std::vector<Expert> slices_of(std::span<const Expert> experts, Range intermediate) {
+  std::vector<Expert> slices;
+  slices.reserve(experts.size());
+  for (const Expert& expert : experts) slices.push_back(expert.slice(intermediate));
+  return slices;
+}
+
+/// The error of the sum over ranks that each hold the width between two of `cuts`.
+inline double tensor_parallel_error(std::span<const Expert> experts, std::span<const int64_t> cuts,
+                                    const Matrix& x, const Routes& routes,
+                                    const Activation& activation = {}) {
+  const MoeOptions options{.activations = Activations::Wide, .activation = activation};
+  std::vector<double> sum(x.rows * x.columns);
+  for (size_t rank = 0; rank + 1 < cuts.size(); ++rank) {
+    const Moe layer = moe_of(slices_of(experts, {cuts[rank], cuts[rank + 1]}), options);
+    add_to(sum, run(layer, x, routes).values());
+  }
+  return relative_error(sum, reference::moe(experts, x.view(), routes.view(), options));
+}
+
+/// The same over ranks that each hold an equal share of the experts, and see -1 for the rest.
+inline double expert_parallel_error(std::span<const Expert> experts, int64_t ranks, const Matrix& x,
+                                    const Routes& routes, const Activation& activation = {}) {
+  const MoeOptions options{.activations = Activations::Wide, .activation = activation};
+  const int64_t share = std::ssize(experts) / ranks;
+  std::vector<double> sum(x.rows * x.columns);
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    Routes local = routes;
+    for (int64_t token = 0; token < x.rows; ++token) {
+      for (int64_t slot = 0; slot < routes.top_k(); ++slot) {
+        const int64_t id = routes.id(token, slot);
+        local.set_id(token, slot, id / share == rank ? id % share : -1);
+      }
+    }
+    add_to(sum, run(moe_of(experts.subspan(rank * share, share), options), x, local).values());
+  }
+  return relative_error(sum, reference::moe(experts, x.view(), routes.view(), options));
+}
+
+/// Runs the router, and expects it to leave the gaps between its outputs' rows alone. The
+/// correction bias is in host memory.
+inline Routes routes_for(const Matrix& logits, int64_t top_k, RouterOptions options = {}) {
+  const Device device = OnEachPath::device();
+  const auto count = static_cast<size_t>(logits.rows * top_k);
+  Routes routes(top_k, std::vector<int64_t>(count, -1), std::vector<float>(count), {.gap = 1});
+  const DeviceMatrix input(logits, device);
+  const DeviceMatrix ids(routes.ids, device);
+  const DeviceMatrix weights(routes.weights, device);
+  std::optional<DeviceMatrix> bias;
+  if (options.correction_bias != nullptr) {
+    const std::span<const float> values(options.correction_bias, logits.columns);
+    bias.emplace(Matrix(DType::F32, logits.columns, values), device);
+    options.correction_bias = static_cast<const float*>(bias->view().data);
+  }
+  route(input.view(), options, ids.output(), weights.output());
+  routes.ids.bytes = ids.read();
+  routes.weights.bytes = weights.read();
+  for (int64_t token = 0; token + 1 < logits.rows; ++token) {
+    EXPECT_EQ(routes.id(token, top_k), -1);
+    EXPECT_EQ(routes.weights.bytes[routes.weights.offset(token, top_k)], Matrix::kPoison);
+  }
+  return routes;
 }
 
 /// The numerical contract's bounds on a whole layer over 64 tokens, by the precision of its inputs.

@@ -2,6 +2,7 @@
 
 // Inputs and outputs in host memory, and how far apart two results are.
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <span>
@@ -43,6 +44,15 @@ struct Matrix {
     return {bytes.data(), dtype, rows, columns, Device::cpu(), row_stride};
   }
   MatrixView output() { return {bytes.data(), dtype, rows, columns, Device::cpu(), row_stride}; }
+
+  /// A copy, with the same gaps.
+  Matrix some_rows(Range range) const {
+    Matrix part(dtype, range.size(), columns, row_stride - columns);
+    if (range.size() > 0) {
+      std::copy_n(&bytes[offset(range.begin, 0)], part.bytes.size(), part.bytes.begin());
+    }
+    return part;
+  }
 
   /// Row-major, without the gaps.
   std::vector<float> values() const {
@@ -98,6 +108,11 @@ inline std::vector<int64_t> spread_columns(Dice& dice, int64_t columns, int64_t 
     chosen.push_back(first + dice.roll(0, spacing - 1));
   }
   return chosen;
+}
+
+template <class Values>
+void add_to(std::vector<double>& sum, const Values& values) {
+  for (size_t i = 0; i < sum.size(); ++i) sum[i] += values.at(i);
 }
 
 /// Relative L2 error. It is infinite if the sizes differ or any value is NaN.

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "sprat/activations.h"
 #include "sprat/scheme.h"
 #include "support/dice.h"
 
@@ -94,6 +95,11 @@ inline Scheme any_scheme(Dice& dice) {
   scheme.zero_points = is_integer(scheme.code) && dice.flip();
   scheme.act_order = dice.roll(0, 3) == 0;
   return scheme;
+}
+
+inline Activations any_mode(Dice& dice) {
+  using enum Activations;
+  return dice.pick({Auto, Wide, Declared, Declared, Int8});
 }
 
 inline DType any_activation_type(Dice& dice) {

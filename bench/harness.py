@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -122,6 +123,9 @@ def run(
     parser.add_argument("--footprint", type=int, metavar="MB", help="of weights to rotate over")
     parser.add_argument("--csv", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
+    form = "x".join([r"[1-9]\d*"] * len(shape[0].split(" x ")))
+    if not all(re.fullmatch(form, listed) for listed in options.shape.split(",")):
+        parser.error(f"--shape is {options.shape}, needed {shape[0]}, such as {shape[1]}")
     options.tokens = [int(count) for count in (options.tokens or tokens[options.device]).split(",")]
 
     torch.manual_seed(0)

@@ -31,6 +31,10 @@ def clamped(a, u, limit):
     return a.clamp(max=limit), u.clamp(-limit, limit)
 
 
+def silu(a, u):
+    return F.silu(a) * u
+
+
 def gpt_oss(a, u, alpha):
     return a * torch.sigmoid(alpha * a) * (u + 1)
 
@@ -40,15 +44,13 @@ def situ(a, beta):
 
 
 FUNCTIONS = {
-    "silu": lambda a, u: F.silu(a) * u,
+    "silu": silu,
     "gelu": lambda a, u: F.gelu(a) * u,
     "gelu_pytorch_tanh": lambda a, u: F.gelu(a, approximate="tanh") * u,
     "gpt_oss": lambda a, u: gpt_oss(*clamped(a, u, 7), 1.702),
     "relu2": lambda a, u: u.relu() ** 2,
     "situ": lambda a, u: situ(a, 4) * 25 * torch.tanh(u / 25),
-    Activation("silu", limit=2): lambda a, u: (
-        gpt_oss(*clamped(a, u, 2), 1) - F.silu(a.clamp(max=2))
-    ),
+    Activation("silu", limit=2): lambda a, u: silu(*clamped(a, u, 2)),
     Activation("gpt_oss", limit=0, alpha=0.5): lambda a, u: gpt_oss(a, u, 0.5),
     Activation("situ", beta=2, linear_beta=0): lambda a, u: situ(a, 2) * u,
 }
@@ -69,6 +71,8 @@ def in_torch(experts, function, x, ids, weights, weight_on_input):
 @pytest.mark.parametrize("activation", FUNCTIONS, ids=str)
 def test_activations_biases_and_the_place_of_the_weight(device, activation, weight_on_input):
     experts = random_experts(scheme=None, biased=True)
+    for role in ("gate", "up", "down"):  # Values that every device holds exactly.
+        experts[role] = [matrix.bfloat16() for matrix in experts[role]]
     x, ids, weights = moe_inputs(16)
     expected = in_torch(experts, FUNCTIONS[activation], 4 * x, ids, weights, weight_on_input)
     experts |= {"activation": activation, "weight_on_input": weight_on_input}

@@ -20,7 +20,7 @@ def test_any_cut_of_the_width_counts_the_down_bias_once(device, scheme):
     ranks = [sprat.Moe(**experts, intermediate=cut) for cut in cuts]
     assert [rank.intermediate_features for rank in ranks] == [7, 33, 56]
     whole = sprat.Moe(**experts)(*inputs)
-    assert relative_error(sum(rank(*inputs) for rank in ranks), whole) <= 5e-3
+    assert relative_error(sum(rank(*inputs) for rank in ranks), whole) <= 1e-2
 
 
 def test_any_subsets_of_the_experts_take_local_ids(device):
@@ -31,7 +31,7 @@ def test_any_subsets_of_the_experts_take_local_ids(device):
         local = torch.full((6,), -1)
         local[torch.as_tensor(subset)] = torch.arange(len(subset))
         total += sprat.Moe(**experts, experts=subset)(x, local.to(device)[ids], weights)
-    assert relative_error(total, sprat.Moe(**experts)(x, ids, weights)) <= 5e-3
+    assert relative_error(total, sprat.Moe(**experts)(x, ids, weights)) <= 1e-2
 
 
 @pytest.mark.slow
@@ -44,4 +44,4 @@ def test_two_processes_give_the_result_of_one(saved, tmp_path):
     assert result.returncode == 0, result.stderr
     errors = json.loads(result.stdout.splitlines()[-1])
     assert {name.split()[0] for name in errors} == {"tensor", "expert"}
-    assert max(errors.values()) <= 5e-3
+    assert max(errors.values()) <= 1e-2

@@ -10,6 +10,7 @@ from transformers.models.mixtral import modeling_mixtral
 
 import sprat
 import tiny_models
+from sprat.hosts.transformers import routers
 from support import checkpoint_folders, edited_copy, has_experts, is_whole, relative_error
 from tiny_models import MOE_CONFIGS, TOKENS
 
@@ -133,11 +134,18 @@ def test_the_activation_is_the_modules(tmp_path, kind, changes, name):
     assert_same_logits(model, dense)
 
 
+def with_a_gpus_routers(folder):
+    model = sprat.load(folder)
+    routers.install(model, torch.device("cuda"))
+    return model
+
+
 @pytest.mark.parametrize("kind", MOE_CONFIGS)
 def test_routers_choose_in_sprat_and_still_give_their_logits(saved, kind):
-    model, dense = copy.deepcopy(sprat.load(saved(kind))), tiny_models.build(kind)
-    routers = [m for m in model.modules() if type(m).__name__.endswith("Router")]
-    assert {type(router).__name__[:5] for router in routers} == {"Sprat"}
+    model, dense = with_a_gpus_routers(saved(kind)), tiny_models.build(kind)
+    names = {type(module).__name__ for module in model.modules()}
+    assert {name[:5] for name in names if name.endswith("Router")} == {"Sprat"}
+    assert_same_logits(copy.deepcopy(model), copy.deepcopy(dense))
     if "router_logits" in dense._can_record_outputs:
         found, expected = (m.model(TOKENS, output_router_logits=True) for m in (model, dense))
         assert relative_error(found.router_logits[-1], expected.router_logits[-1]) <= 1e-2
@@ -149,7 +157,7 @@ def test_a_router_that_computes_something_else_stays(saved, monkeypatch):
         return logits, 2 * weights, ids
 
     monkeypatch.setattr(modeling_mixtral.MixtralTopKRouter, "forward", doubled)
-    assert_same_logits(sprat.load(saved("mixtral")), tiny_models.build("mixtral"))
+    assert_same_logits(with_a_gpus_routers(saved("mixtral")), tiny_models.build("mixtral"))
 
 
 def test_experts_that_compute_something_else_are_refused_from_the_config(tmp_path):

@@ -84,7 +84,7 @@ class Loader:
         if self._has_fp8_cache:
             fp8_cache.install(model, fp8_cache.read_scales(self.skeleton, checkpoint, plan.names))
 
-        routers.install(model)
+        routers.install(model, self.device)
 
         layers: list[Layer | ExpertLayer] = [*plan.layers.values(), *plan.expert_layers]
         done, total = 0, sum(layer.size for layer in layers)

@@ -136,7 +136,7 @@ TEST_P(MoeAccuracy, EachProjectionRoundsWithItsOwnStaticScale) {
         std::array<Scheme, 3> of{scheme, scheme, scheme};
         for (Scheme& each : of) each.input = {};
         // Down's inputs are larger, and E4M3's smallest step is 2^-9 of its scale.
-        const float scale = step * (rounding == 2 ? 6.0F : 1.0F) *
+        const float scale = step * (rounding == 2 ? 12.0F : 1.0F) *
                             (scheme.input.type == InputFormat::Type::E4M3 ? 512.0F : 1.0F);
         of.at(rounding).input = {
             .type = scheme.input.type, .scaling = InputFormat::Scaling::Static, .scale = scale};
@@ -154,8 +154,9 @@ TEST_P(MoeAccuracy, EachProjectionRoundsWithItsOwnStaticScale) {
         const std::vector<double> unrounded =
             reference::moe(experts, x.view(), routes.view(),
                            {.activations = Activations::Wide, .weight_on_input = on_input});
-        ASSERT_GT(relative_error(unrounded, rounded), 2 * kEightBitMoeTolerance);
-        EXPECT_LT(relative_error(run(layer, x, routes).values(), rounded), kEightBitMoeTolerance);
+        const double gap = relative_error(unrounded, rounded);
+        ASSERT_GT(gap, 0.05) << "the grid is too fine to tell";
+        EXPECT_LT(relative_error(run(layer, x, routes).values(), rounded), gap / 3);
       }
     }
   }

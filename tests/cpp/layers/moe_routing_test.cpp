@@ -133,9 +133,7 @@ TEST_P(MoeRouting, SlicesOfActOrderExpertsPackWithoutPadding) {
     EXPECT_FALSE(expert.down.scheme().act_order);
     stored += expert.gate->nbytes() + expert.up.nbytes() + expert.down.nbytes();
   }
-  // Beyond the stored bytes, a layer holds a scale for each row and the order of gate's and up's
-  // inputs, which narrow experts magnify. Padding down would add a sixth.
-  EXPECT_LT(static_cast<double>(moe_of(quarter).nbytes()), 1.07 * static_cast<double>(stored));
+  EXPECT_LT(static_cast<double>(moe_of(quarter).nbytes()), 1.05 * static_cast<double>(stored));
 }
 
 }  // namespace

@@ -67,8 +67,6 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
   constexpr double kRoundLatency = 0.2;
   /// Where blocks leave room, they land unevenly among those of the kernel before.
   constexpr double kCrowding = 1.06;
-  /// That kernel is known to fill the GPU when it is the same layer's.
-  constexpr double kGroupCrowding = 1.5;
   /// Memory drains at the end for longer, the more each warp has to read.
   constexpr double kDrain = 0.15;
 
@@ -93,9 +91,8 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
       (kSetUpSlots + (demand.groups != 0 ? kGroupSlots : 0) + work.rounds * round_slots) /
       kSlotsPerMicrosecond;
 
-  double crowding = share < resident ? kCrowding : 1;
-  if (demand.groups != 0 && 3 * share <= 2 * resident) crowding = kGroupCrowding;
-  const double issue = std::ceil(share * warps / kSchedulers) * warp * crowding;
+  const double issue =
+      std::ceil(share * warps / kSchedulers) * warp * (share < resident ? kCrowding : 1);
   const double latency = std::ceil(share / resident) * (warp + work.rounds * kRoundLatency);
   const double l2 = share * weight.chunks *
                     (tile.tiles() * weight.tile.bytes + block_tokens * work.chunk_bytes) /

@@ -21,7 +21,16 @@ BlockOrder block_order(const PackedShape& weight, const Demand& demand, BlockTil
   return {row_blocks, ceil_div(demand.tokens, tile.tokens), kBandTokens / tile.tokens};
 }
 
-std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weight,
+/// Shared memory that lets a multiprocessor hold no more than its even share of `blocks`. Otherwise
+/// a small grid that follows a full one crowds onto the first few that come free.
+int even_share_bytes(const Gpu& gpu, int64_t blocks) {
+  constexpr int kGranule = 128;
+  const auto share = static_cast<int>(ceil_div<int64_t>(blocks, gpu.multiprocessors));
+  const int bytes = gpu.shared_bytes_per_multiprocessor / share / kGranule * kGranule;
+  return std::min(bytes - kReservedSharedBytes, kPortableSharedBytes);
+}
+
+std::optional<Plan> plan_mma(const Gpu& gpu, const MatrixKernel& kernel, const PackedShape& weight,
                              const Demand& demand, Tiling tiling) {
   const BlockTile tile = kernel.tile;
   const int teams = tiling.splits;
@@ -40,8 +49,10 @@ std::optional<Plan> plan_mma(const MatrixKernel& kernel, const PackedShape& weig
   schedule.row_terms_offset =
       teams * std::max(MmaSchedule::kStages * schedule.stage_bytes,
                        tile.tiles() * tile.tokens / kGroupTokens * kSumBlockBytes);
-  const int shared_bytes =
-      schedule.row_terms_offset + tile.rows() / 2 * static_cast<int>(sizeof(RowTerms));
+  const int shared_bytes = std::max(
+      schedule.row_terms_offset + tile.rows() / 2 * static_cast<int>(sizeof(RowTerms)),
+      demand.groups == 0 ? 0
+                         : even_share_bytes(gpu, int64_t{order.row_blocks} * order.token_blocks));
   if (shared_bytes > kernel.shared_budget() || teams > weight.chunks ||
       threads > kernel.loaded.most_threads() ||
       order.token_blocks > kLargestGridSide * static_cast<int>(band_blocks)) {
@@ -117,10 +128,11 @@ CUtensorMap input_map(const Inputs& inputs, int box_tokens) {
 
 }  // namespace
 
-std::optional<Plan> Plan::make(const KernelSet& kernels, const PackedShape& weight,
+std::optional<Plan> Plan::make(const Gpu& gpu, const KernelSet& kernels, const PackedShape& weight,
                                const Demand& demand, Tiling tiling) {
   const MatrixKernel& kernel = kernels.matrix_kernels()[tiling.kernel];
-  return (kernel.family == Family::Mma ? plan_mma : plan_wgmma)(kernel, weight, demand, tiling);
+  return kernel.family == Family::Mma ? plan_mma(gpu, kernel, weight, demand, tiling)
+                                      : plan_wgmma(kernel, weight, demand, tiling);
 }
 
 void Plan::launch(const Product& product, Stream stream) const {

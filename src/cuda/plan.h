@@ -37,8 +37,8 @@ struct Plan {
   std::variant<MmaSchedule, WgmmaSchedule> schedule;
 
   /// Nothing, if the tiling does not fit the GPU or would leave part of a block without work.
-  static std::optional<Plan> make(const KernelSet& kernels, const PackedShape& weight,
-                                  const Demand& demand, Tiling tiling);
+  static std::optional<Plan> make(const Gpu& gpu, const KernelSet& kernels,
+                                  const PackedShape& weight, const Demand& demand, Tiling tiling);
 
   void launch(const Product& product, Stream stream) const;
 };

@@ -45,7 +45,8 @@ void Planner::for_each_candidate(const Demand& demand,
     for (Tiling tiling{.kernel = static_cast<int>(index)};
          tiling.splits <= (is_mma ? kMostMmaTeams : WgmmaSchedule::kMostSplits);
          tiling.splits += is_mma ? tiling.splits : 1) {
-      if (const auto plan = Plan::make(kernels_, weight_, demand, tiling)) visit(tiling, *plan);
+      if (const auto plan = Plan::make(gpu_, kernels_, weight_, demand, tiling))
+        visit(tiling, *plan);
     }
   }
 }
@@ -63,7 +64,7 @@ Planner::Choice Planner::choose(const Demand& demand) const {
 }
 
 Plan Planner::best(const Demand& demand) const {
-  return Plan::make(kernels_, weight_, demand, choose(demand).tiling).value();
+  return Plan::make(gpu_, kernels_, weight_, demand, choose(demand).tiling).value();
 }
 
 double Planner::least_microseconds(const Demand& demand) const {

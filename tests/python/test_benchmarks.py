@@ -13,28 +13,26 @@ from support import ROOT, edited_copy, moe_inputs, random_experts, relative_erro
 pytestmark = pytest.mark.slow
 
 
-def test_linear(device, tmp_path):
+def checked_rows(script, device, schemes, shape, tmp_path):
     result = run_python(
-        ROOT / "bench/linear.py",
-        *("--device", device, "--scheme", "int4-g128,w8a8,fp8", "--shape", "256x512"),
+        ROOT / "bench" / script,
+        *("--device", device, "--scheme", ",".join(schemes), "--shape", shape),
         *("--tokens", "1,32", "--rounds", 1, "--footprint", 1, "--csv", tmp_path / "rows.csv"),
     )
     assert result.returncode == 0, result.stdout + result.stderr
     rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
-    assert [row["is_right"] for row in rows] == ["True"] * 6
+    assert [row["is_right"] for row in rows] == ["True"] * 2 * len(schemes)
+    return rows
+
+
+def test_linear(device, tmp_path):
+    rows = checked_rows("linear.py", device, ["int4-g128", "w8a8", "fp8"], "256x512", tmp_path)
     assert "int4pack" in rows[0]["all_peers_us"]
     assert "_int_mm" in rows[3]["all_peers_us"]
 
 
 def test_moe(device, tmp_path):
-    result = run_python(
-        ROOT / "bench/moe.py",
-        *("--device", device, "--scheme", "int4-g128,w8a8", "--shape", "8x2x256x128"),
-        *("--tokens", "1,32", "--rounds", 1, "--footprint", 1, "--csv", tmp_path / "rows.csv"),
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
-    assert [row["is_right"] for row in rows] == ["True"] * 4
+    rows = checked_rows("moe.py", device, ["int4-g128", "w8a8"], "8x2x256x128", tmp_path)
     assert rows[0]["peer"] != "none"
 
 

@@ -130,8 +130,9 @@ def test_is_an_ordinary_model_with_no_dense_matrix(tmp_path):
 
 
 @pytest.mark.slow
-def test_decodes_from_one_compiled_graph(saved):
-    model = sprat.load(saved("llama"), quantize="int4-g32")
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_decodes_from_one_compiled_graph(saved, kind):
+    model = sprat.load(saved(kind), quantize="int4-g32")
     config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
     config._compile_all_devices = True
     compiled = model.generate(

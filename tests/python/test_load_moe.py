@@ -214,14 +214,3 @@ def test_a_layer_that_the_architecture_ignores_may_have_experts(saved, tmp_path)
     edit = duplicate("layers.1.", "layers.61.")  # For predicting several tokens.
     model = sprat.load(edited_copy(saved("deepseek_v3"), tmp_path / "m", edit))
     assert_same_logits(model, tiny_models.build("deepseek_v3"))
-
-
-@pytest.mark.slow
-def test_decodes_from_one_compiled_graph(saved):
-    model = sprat.load(saved("deepseek_v3"), quantize="int4-g32")
-    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
-    config._compile_all_devices = True
-    compiled = model.generate(
-        TOKENS, max_new_tokens=5, cache_implementation="static", compile_config=config
-    )
-    assert torch.equal(compiled, model.generate(TOKENS, max_new_tokens=5))

@@ -39,7 +39,7 @@ float parameter(const Json& value, float fallback, bool may_be_zero) {
   const double number = value.number(fallback);
   const bool usable =
       number >= std::numeric_limits<float>::min() && number <= std::numeric_limits<float>::max();
-  if (!usable && !(may_be_zero && number == 0)) value.reject("a finite number above 0");
+  if (number == 0 ? !may_be_zero : !usable) value.reject("a finite number above 0");
   return static_cast<float>(number);
 }
 

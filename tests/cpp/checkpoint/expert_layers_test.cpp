@@ -27,9 +27,10 @@ void for_each_projection(std::string_view prefix, const ProjectionNames& names, 
 
 Sketch& add_plain_experts(Sketch& sketch, std::string_view prefix,
                           const ProjectionNames& names = kWords) {
-  for_each_projection(prefix, names, [&](auto module, int64_t rows, int64_t columns, double value) {
-    sketch.set(module + ".weight", BF16, {rows, columns}, {value});
-  });
+  for_each_projection(prefix, names,
+                      [&](const auto& module, int64_t rows, int64_t columns, double value) {
+                        sketch.set(module + ".weight", BF16, {rows, columns}, {value});
+                      });
   return sketch;
 }
 
@@ -190,11 +191,12 @@ TEST(ExpertLayers, WhatIsMissingOrUnknownIsNamed) {
 TEST(ExpertLayers, ALostStaticInputScaleIsNamed) {
   Sketch nvfp4(kNvfp4, kSilu);
   Sketch w4afp8(R"("quant_method": "w4afp8")", kSilu);
-  for_each_projection("experts", kWords, [&](auto module, int64_t rows, int64_t columns, double) {
-    nvfp4.nvfp4(module, rows, columns, 1);
-    w4afp8.scaled(module, I8, {rows, columns / 2}, "weight_scale_inv", {rows, 1})
-        .set(module + ".input_scale", F32, {1});
-  });
+  for_each_projection(
+      "experts", kWords, [&](const auto& module, int64_t rows, int64_t columns, double) {
+        nvfp4.nvfp4(module, rows, columns, 1);
+        w4afp8.scaled(module, I8, {rows, columns / 2}, "weight_scale_inv", {rows, 1})
+            .set(module + ".input_scale", F32, {1});
+      });
   const std::string scale = "experts.1.up_proj.input_scale";
   for (Sketch& sketch : {std::ref(nvfp4), std::ref(w4afp8)}) {
     EXPECT_EQ(sketch.open().experts("experts").experts.size(), 2U);

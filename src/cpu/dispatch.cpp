@@ -16,6 +16,17 @@ constexpr std::array<std::string_view, 5> kCaps = {"scalar", "neon", "avx2", "av
 
 size_t rank_of(std::string_view name) { return std::ranges::find(kCaps, name) - kCaps.begin(); }
 
+#ifdef SPRAT_X86_KERNELS
+/// Half of the vector units of AMD's cores cannot multiply, so they unpack 4-bit integers for free.
+void decode_int4_in_registers(KernelSet& set) {
+  constexpr int kExpandFrom = 129;
+  for (const Operand operand : {Operand::Int8, Operand::Int16}) {
+    set.multipliers[static_cast<int>(Code::Int4)][static_cast<int>(operand)].expand_from =
+        kExpandFrom;
+  }
+}
+#endif
+
 /// From slowest to fastest.
 std::vector<KernelSet> supported_kernels() {
   std::vector<KernelSet> sets;
@@ -29,6 +40,7 @@ std::vector<KernelSet> supported_kernels() {
     return sets;
   }
   add_avx512_kernels(sets.emplace_back());
+  if (__builtin_cpu_is("amd")) decode_int4_in_registers(sets.back());
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
     add_avx512_bf16_kernels(sets.back());
   }

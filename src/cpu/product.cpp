@@ -53,12 +53,22 @@ Chunk expanded_chunk(Chunk chunk, const Method& method, const std::byte* operand
   return chunk;
 }
 
-/// Each tile prefetches the next `share` bytes from `ahead`.
+void prefetch_bytes(const std::byte* first, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(first + offset);
+}
+
+/// Each tile prefetches the next `share` bytes from `ahead`. Given `scattered`, it also prefetches
+/// the rows that its routes add to: the hardware cannot foresee them, and all at once would stall.
 void multiply_tiles(const TileKernels& kernels, const Tiling& tiling, const Chunk& chunk,
                     const std::byte* records, int64_t stride, float* sums, uintptr_t ahead,
-                    int share) {
+                    int share, const OutputTile* scattered = nullptr) {
+  const Route* route = scattered == nullptr ? nullptr : scattered->routes;
   for (int tile = 0; tile < tiling.tiles; ++tile, ahead += share) {
     const int64_t tokens = tiling.size + (tile < tiling.larger ? 1 : 0);
+    for (int64_t token = 0; route != nullptr && token < tokens; ++token, ++route) {
+      prefetch_bytes(scattered->data + route->token * scattered->row_bytes,
+                     kPanelRows * sizeof(float));
+    }
     kernels.for_tokens[tokens](chunk, records, sums, ahead);
     records += tokens * stride;
     sums += tokens * kPanelRows;
@@ -125,6 +135,14 @@ void prepare_token(const PackedWeight& weight, const Method& method, const Input
   method.multiplier->encode(method.input, row, group_scales, records, token);
 }
 
+void prefetch_token(const Method& method, const Records& records, int64_t token) {
+  const int64_t bytes = record_bytes(method.operand);
+  const int64_t end = chunk_count(method) * records.tokens;
+  for (int64_t at = token; at < end; at += records.tokens)
+    prefetch_bytes(records.values + at * bytes, bytes);
+  __builtin_prefetch(records.has_residual);
+}
+
 void copy_token(const Method& method, const Records& source, const Records& records,
                 int64_t token) {
   const int64_t bytes = record_bytes(method.operand);
@@ -174,7 +192,7 @@ void multiply_panel(const PackedWeight& weight, const Method& method, int64_t pa
     const uintptr_t ahead = follow_stream(reinterpret_cast<uintptr_t>(stored.words) + distance,
                                           chunk_bytes, weight.panel(panel + 1), sequel);
     multiply_tiles(kernels, tiling, chunk, records.values + at * stride, stride, sums.data(), ahead,
-                   share);
+                   share, column == 0 ? &out : nullptr);
     if (records.has_residual != nullptr) {
       multiply_residuals(kernels, chunk, records.has_residual + at, out.tokens,
                          records.residuals + at * stride, stride, sums.data());

@@ -27,6 +27,8 @@ struct InputRow {
 void prepare_token(const PackedWeight& weight, const Method& method, const InputRow& input,
                    std::byte* scratch, const Records& records, int64_t token);
 
+/// Starts to fetch one token's records, for whatever will read or write them.
+void prefetch_token(const Method& method, const Records& records, int64_t token);
 /// Copies the only token of `source` to token `token` of `records`.
 void copy_token(const Method& method, const Records& source, const Records& records, int64_t token);
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/arithmetic.h"
 #include "sprat/executor.h"
 #include "sprat/tensor.h"
 
@@ -31,15 +32,16 @@ inline Range part_within(Range range, int64_t first, int64_t size) {
   return {std::max<int64_t>(range.begin - first, 0), std::min(range.end - first, size)};
 }
 
-/// Calls `body(range)` over parts of [0, total). Each thread claims a share of what is left, so the
-/// first parts are long streams, and the last, of `least`, let all threads finish together.
+/// Calls `body(range)` over parts of [0, total). Each thread claims 2/3 of its share of the rest,
+/// so the first parts are long streams, and the last, of `least`, let all threads finish together.
 template <class Body>
 void run_shrinking(Executor& executor, int64_t threads, int64_t total, int64_t least, Body body) {
   if (threads <= 1) return body(Range{0, total});
   std::atomic<int64_t> claimed = 0;
   executor.run(threads, [&](int64_t /*thread*/) {
     for (int64_t begin = claimed.load(); begin < total;) {
-      const int64_t end = std::min(begin + std::max((total - begin) / (2 * threads), least), total);
+      const int64_t share = ceil_div(2 * (total - begin), 3 * threads);
+      const int64_t end = std::min(begin + std::max(share, least), total);
       if (!claimed.compare_exchange_weak(begin, end)) continue;
       body(Range{begin, end});
       begin = claimed.load();

@@ -29,10 +29,10 @@ class Tile {
         }
         do {
           prefetch(ahead);
-          if constexpr (kNextRecordsStep != 0) {
-            prefetch_line(next_records);
-            next_records += kNextRecordsStep;
+          for (int offset = 0; offset < kNextRecordsStep; offset += kCacheLine) {
+            prefetch_line(next_records + offset);
           }
+          next_records += kNextRecordsStep;
           add_products(words, inputs, partial);
           ahead += step;
           words += kSliceBytes;
@@ -64,13 +64,11 @@ class Tile {
   static constexpr int kChains =
       kTokens == 1 && kParts > 1 && Arithmetic::kSumsAreIntegers&& Isa::kRegisters > 16 ? 2 : 1;
 
-  /// Tiles that do not decode serve many tokens, whose records outgrow the second-level cache. Each
-  /// turn of the inner loop fetches this many bytes of the next tile's.
+  /// Large tiles serve many tokens, whose records outgrow the second-level cache or come from
+  /// another thread. Each turn of the inner loop fetches this many bytes of the next tile's.
+  static constexpr int kTurns = chunk_columns(kOperand) / Decoder::kColumns * kPanelRows / kRows;
   static constexpr int kNextRecordsStep =
-      kParts == 1 && kTokens > 3
-          ? ceil_div<int>(kTokens * kRecordBytes,
-                          terms_offset(kOperand) / kWordBytes * kPanelRows / kRows)
-          : 0;
+      kTokens > 3 ? ceil_div<int>(kTokens * kRecordBytes, kTurns) : 0;
 
   using Partial = typename Arithmetic::Sums[kTokens][kVectors];
 

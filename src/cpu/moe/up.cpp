@@ -129,9 +129,13 @@ class Wave {
     const PackedWeight& weight = weights_.at(block.expert, projection);
     const Method method = chunk_.methods.of(weight);
     const Records records = records_of(block, projection, method);
+    const std::span<const Route> routes = chunk_.sorted.routes.subspan(block.first);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Route& route = chunk_.sorted.routes[block.first + row];
+      const Route& route = routes[row];
       if (source(block, projection) == InputSource::Token) {
+        if (row + 1 < rows.end) {
+          prefetch_token(method, token_records(chunk_, method, routes[row + 1].token), 0);
+        }
         copy_token(method, token_records(chunk_, method, route.token), records, row);
       } else {
         const InputRow input{row_of(x_, chunk_.tokens.begin + route.token), x_.dtype,
@@ -193,6 +197,7 @@ class Wave {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         auto* ups = workspace_.ups.row<float>(slot_of(block) + row);
         const auto* gates = workspace_.gates.row<float>(slot_of(block) + row);
+        prefetch_token(method, records, row);
         method.kernels->activate_row(chunk_.options.activation, gates, columns, ups);
         prepare_token(weight, method, {ups, DType::F32}, scratch, records, row);
       }

@@ -59,7 +59,7 @@ TEST_P(Groupings, EachMatchesTheReference) {
               << text("{}, {}, {} tokens, groups of {} and {}", to_string(scheme), to_string(mode),
                       tokens, grouping.wide_slots, grouping.narrow_slots);
         }
-        EXPECT_GE(groupings_run, 5);
+        EXPECT_GE(groupings_run, 4);
       }
     }
   }

@@ -131,7 +131,9 @@ TEST_P(MoeRouting, SlicesOfActOrderExpertsPackWithoutPadding) {
   int64_t stored = 0;
   for (const Expert& expert : quarter) {
     EXPECT_FALSE(expert.down.scheme().act_order);
-    stored += expert.gate->nbytes() + expert.up.nbytes() + expert.down.nbytes();
+    // A slice of rows keeps the whole of g_idx.
+    const int64_t g_idx_bytes = expert.up.columns() * int64_t{sizeof(int32_t)};
+    stored += expert.gate->nbytes() + expert.up.nbytes() + expert.down.nbytes() + 2 * g_idx_bytes;
   }
   EXPECT_LT(static_cast<double>(moe_of(quarter).nbytes()), 1.05 * static_cast<double>(stored));
 }

@@ -14,7 +14,7 @@ namespace {
 constexpr int kChunkRoutesPerExpert = 256;
 constexpr int kLeastChunkRoutes = 16384;
 constexpr int kMostChunkRoutes = 65536;
-constexpr int64_t kMostChunkBytes = int64_t{1} << 30;
+constexpr size_t kMostChunkBytes = size_t{1} << 30;
 /// Unsorted routes take several slots each, so their number is bounded apart.
 constexpr int kMostUnsortedRoutes = 256;
 constexpr int kNarrowestSortedGroup = kGroupings[1].wide_slots;
@@ -84,7 +84,8 @@ struct GpuExperts::Workspace {
       return bytes - size;
     };
     const int touched = std::min(routes, layer.experts_);
-    products = append(sizeof(uint16_t) * slots * std::max(2 * intermediate_stride, hidden_stride));
+    const int64_t first_stride = layer.always_activates_in_product() ? 0 : 2 * intermediate_stride;
+    products = append(sizeof(uint16_t) * slots * std::max(first_stride, hidden_stride));
     activated = append(sizeof(uint16_t) * slots * intermediate_stride);
     route_slots = append(sizeof(int32_t) * routes);
     slot_tokens = append(sizeof(int32_t) * slots);
@@ -113,8 +114,8 @@ class GpuExperts::Chunk {
         rounds_(rounds),
         context_(context),
         tokens_(static_cast<int>(routing.ids.rows)),
-        routes_{.ids = static_cast<const std::byte*>(routing.ids.data),
-                .id_stride_bytes = stride_bytes(routing.ids),
+        routes_{.ids = routing.ids.data,
+                .id_stride = routing.ids.row_stride,
                 .has_wide_ids = routing.ids.dtype == DType::I64,
                 .top_k = static_cast<int>(routing.ids.columns),
                 .experts = layer.experts_,
@@ -310,10 +311,8 @@ size_t GpuExperts::nbytes() const {
 }
 
 int GpuExperts::chunk_tokens(int64_t top_k) const {
-  const int64_t slot_bytes = 2 * (2 * int64_t{hidden_} + 3 * int64_t{intermediate_});
-  const int64_t routes = std::min<int64_t>(
-      std::clamp(kChunkRoutesPerExpert * experts_, kLeastChunkRoutes, kMostChunkRoutes),
-      kMostChunkBytes / slot_bytes);
+  int routes = std::clamp(kChunkRoutesPerExpert * experts_, kLeastChunkRoutes, kMostChunkRoutes);
+  while (routes > top_k && Workspace(*this, routes).bytes > kMostChunkBytes) routes /= 2;
   return static_cast<int>(std::max<int64_t>(routes / top_k, 1));
 }
 
@@ -327,9 +326,13 @@ InputPath GpuExperts::path(const Stack& stack, bool takes_tokens, bool rounds, D
   return stack.path(rounds, takes_tokens && options_.weight_on_input ? DType::F32 : dtype);
 }
 
+bool GpuExperts::always_activates_in_product() const {
+  return is_interleaved_ && options_.activation.kind == Activation::Kind::Silu;
+}
+
 bool GpuExperts::activates_in_product(const GroupLists& lists) const {
-  return is_interleaved_ && (options_.activation.kind == Activation::Kind::Silu ||
-                             Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma);
+  return always_activates_in_product() ||
+         (is_interleaved_ && Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma);
 }
 
 /// Of all that differs between groupings; infinite for one that cannot run. Every 16-bit operand

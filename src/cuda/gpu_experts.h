@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "core/packed_experts.h"
@@ -11,8 +10,9 @@
 namespace sprat::cuda {
 
 /// A mixture-of-experts layer's schedule: sort the routes, multiply by gate and up, activate,
-/// multiply by down, and sum each token's routes. The first product activates as it stores, and few
-/// routes need no sort, which leaves three launches. Values between the stages are bf16.
+/// multiply by down, and sum each token's routes. Where gate and up share a format, the first
+/// product can activate as it stores, and few routes need no sort: that leaves three launches.
+/// Values between the stages are bf16.
 class GpuExperts final : public PackedExperts {
  public:
   GpuExperts(std::span<const Expert> experts, const MoeOptions& options,
@@ -52,6 +52,7 @@ class GpuExperts final : public PackedExperts {
   void for_each_stack(Visitor visit) const;
   int chunk_tokens(int64_t top_k) const;
   InputPath path(const Stack& stack, bool takes_tokens, bool rounds, DType dtype) const;
+  bool always_activates_in_product() const;
   bool activates_in_product(const GroupLists& lists) const;
   double microseconds(const GroupLists& lists, Question question) const;
   Choice choose(Question question) const;

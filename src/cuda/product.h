@@ -38,7 +38,8 @@ struct Weights {
 
   /// Of the image that many bytes further on.
   constexpr const RowTerms* row_terms_at(uint64_t image_offset) const {
-    return row_terms + image_offset / sizeof(RowTerms);
+    const uint64_t skipped = image_offset / sizeof(RowTerms);
+    return row_terms + skipped;
   }
 };
 

@@ -17,8 +17,8 @@ namespace sprat::cuda {
 inline constexpr int kSlotAlignment = 4;
 
 struct Routes {
-  const std::byte* ids = nullptr;  ///< Null in a linear layer.
-  int64_t id_stride_bytes = 0;
+  const void* ids = nullptr;  ///< Null in a linear layer.
+  int64_t id_stride = 0;
   bool has_wide_ids = false;
   int top_k = 1;
   int experts = 0;
@@ -30,10 +30,9 @@ struct Routes {
 
   /// -1 for a route that is skipped.
   constexpr int expert(int token, int choice) const {
-    const std::byte* row = ids + token * id_stride_bytes;
-    const int64_t id = has_wide_ids
-                           ? static_cast<const int64_t*>(static_cast<const void*>(row))[choice]
-                           : static_cast<const int32_t*>(static_cast<const void*>(row))[choice];
+    const int64_t place = token * id_stride + choice;
+    const int64_t id = has_wide_ids ? static_cast<const int64_t*>(ids)[place]
+                                    : static_cast<const int32_t*>(ids)[place];
     return id >= 0 && id < experts ? static_cast<int>(id) : -1;
   }
 

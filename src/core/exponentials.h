@@ -18,14 +18,13 @@ SPRAT_INLINE float normal_cdf(float value) { return 0.5F * erfcf(-0.70710678F * 
 
 #else
 
-/// The coefficients go from the constant term up.
+SPRAT_INLINE float polynomial(float /*x*/, float constant) { return constant; }
+
+/// An odd number of coefficients, from the constant term up. Taking two at a time halves the chain
+/// of dependent operations, which is what sets the pace.
 template <class... Higher>
-SPRAT_INLINE float polynomial(float x, float constant, Higher... higher) {
-  if constexpr (sizeof...(higher) == 0) {
-    return constant;
-  } else {
-    return constant + x * polynomial(x, higher...);
-  }
+SPRAT_INLINE float polynomial(float x, float constant, float linear, Higher... higher) {
+  return constant + linear * x + x * x * polynomial(x, higher...);
 }
 
 /// e^x = 2^power * (1 + excess). The excess is small, and accurate even when it is nearly 0.

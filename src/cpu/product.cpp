@@ -53,8 +53,8 @@ Chunk expanded_chunk(Chunk chunk, const Method& method, const std::byte* operand
   return chunk;
 }
 
-void prefetch_bytes(const std::byte* first, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(first + offset);
+void prefetch_bytes(uintptr_t first, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch_line(first + offset);
 }
 
 /// Each tile prefetches the next `share` bytes from `ahead`. Given `scattered`, it also prefetches
@@ -66,8 +66,9 @@ void multiply_tiles(const TileKernels& kernels, const Tiling& tiling, const Chun
   for (int tile = 0; tile < tiling.tiles; ++tile, ahead += share) {
     const int64_t tokens = tiling.size + (tile < tiling.larger ? 1 : 0);
     for (int64_t token = 0; route != nullptr && token < tokens; ++token, ++route) {
-      prefetch_bytes(scattered->data + route->token * scattered->row_bytes,
-                     kPanelRows * sizeof(float));
+      prefetch_bytes(
+          reinterpret_cast<uintptr_t>(scattered->data) + route->token * scattered->row_bytes,
+          kPanelRows * sizeof(float));
     }
     kernels.for_tokens[tokens](chunk, records, sums, ahead);
     records += tokens * stride;
@@ -138,8 +139,9 @@ void prepare_token(const PackedWeight& weight, const Method& method, const Input
 void prefetch_token(const Method& method, const Records& records, int64_t token) {
   const int64_t bytes = record_bytes(method.operand);
   const int64_t end = chunk_count(method) * records.tokens;
-  for (int64_t at = token; at < end; at += records.tokens)
-    prefetch_bytes(records.values + at * bytes, bytes);
+  for (int64_t at = token; at < end; at += records.tokens) {
+    prefetch_bytes(reinterpret_cast<uintptr_t>(records.values + at * bytes), bytes);
+  }
   __builtin_prefetch(records.has_residual);
 }
 
@@ -200,6 +202,11 @@ void multiply_panel(const PackedWeight& weight, const Method& method, int64_t pa
     stored.words += chunk_bytes;
     if (layout.run_length != kEndlessRun) stored.header += chunk_bytes;
   }
+
+  // No tile reads the row scales and bias, so their share of the stream is still to prefetch.
+  const auto trailer = reinterpret_cast<uintptr_t>(start + layout.runs_bytes);
+  prefetch_bytes(follow_stream(trailer + distance, 0, weight.panel(panel + 1), sequel),
+                 layout.panel_bytes - layout.runs_bytes + layout.header_bytes);
 
   const auto* row_scales = reinterpret_cast<const float*>(start + layout.runs_bytes);
   method.kernels->store(sums.data(), multiplier.factor, row_scales,

@@ -105,6 +105,12 @@ def test_a_tied_model_may_store_only_its_head(saved, tmp_path):
     assert_same_logits(sprat.load(folder), tiny_models.build("tied"))
 
 
+def test_tying_again_changes_nothing(saved):
+    model = sprat.load(saved("tied"))
+    model.tie_weights()
+    assert_same_logits(model, tiny_models.build("tied"))
+
+
 def test_shards_and_the_generation_config(tmp_path):
     dense = tiny_models.build("llama")
     dense.generation_config.repetition_penalty = 1.5

@@ -49,6 +49,7 @@ def load_host_model(
     model: PreTrainedModel = loaded
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+    model.tie_weights = _keep_ties  # type: ignore[method-assign]
     model.requires_grad_(False)
     return model
 
@@ -78,6 +79,10 @@ def _check(report: dict[str, Any], checkpoint: Checkpoint, architecture: str) ->
 
 def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
     raise Error("cannot save a model whose layers are packed; its checkpoint is the saved form")
+
+
+def _keep_ties(*_: Any, **__: Any) -> None:
+    """Loading made the ties, and a packed head already has its embedding's values."""
 
 
 @contextmanager

@@ -104,7 +104,10 @@ def _numbers(subset: Sequence[int] | None, count: int) -> Sequence[int]:
     if subset is None:
         return range(count)
     with explained("experts must list the numbers of experts"):
-        numbers = [operator.index(number) for number in subset]
+        listed = list(subset)
+        numbers = [operator.index(number) for number in listed]
+    if listed and torch.as_tensor(listed[0]).dtype == torch.bool:
+        raise Error("experts is a mask of truth values, needed the numbers of the experts to keep")
     for number in numbers:
         if not 0 <= number < count:
             raise Error(f"experts lists {number}, needed numbers from 0 to {count - 1}")

@@ -228,3 +228,9 @@ def test_layers_and_token_counts_share_one_compiled_graph(device):
             torch._dynamo.mark_dynamic(tensor, 0)
         assert torch.equal(compiled(layer, *inputs), block(layer, *inputs))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("convert", [list, torch.tensor])
+def test_a_mask_is_not_taken_for_the_numbers_of_experts(convert):
+    with pytest.raises(sprat.Error, match="experts is a mask"):
+        sprat.Moe(**random_experts(), experts=convert([True, False, True, False]))

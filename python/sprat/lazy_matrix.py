@@ -45,6 +45,12 @@ class LazyMatrix(torch.Tensor):
         args, kwargs = tree_map_only(cls, lambda matrix: matrix._values(), (args, kwargs))
         return operator(*args, **kwargs)
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._values().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self._values().tolist()
+
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         _refuse_change()
 

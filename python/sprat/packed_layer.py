@@ -16,6 +16,9 @@ from sprat.tensors import FLOAT_TYPES, describe, dtype_name
 Native = TypeVar("Native", _core.Linear, _core.Moe)
 Layer = TypeVar("Layer", bound="PackedLayer[Any]")
 
+#: Packing builds these in, so a new value would be shown and not used.
+_FIXED = frozenset({"weight", "bias", "activation", "activations", "weight_on_input"})
+
 
 class PackedLayer(torch.nn.Module, Generic[Native]):
     """Owns a layer of the extension, whose memory is torch's and whose weights never change."""
@@ -97,6 +100,11 @@ class PackedLayer(torch.nn.Module, Generic[Native]):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         if offered := [key for key in state_dict if key.startswith(prefix)]:
             raise Error(f"cannot load {offered[0]} into a packed layer; build a new layer")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_native" in vars(self):
+            raise Error(f"{self.name}: cannot set {name} of a packed layer; build a new layer")
+        super().__setattr__(name, value)
 
     def __deepcopy__(self: Layer, memo: dict[int, Any]) -> Layer:
         """Packed weights never change, so a copy shares them."""

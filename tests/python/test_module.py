@@ -39,12 +39,17 @@ def test_weight_gives_the_values_of_a_checkpoint(saved, device):
     layer = sprat.Linear([stored[8:40], stored[:4]], device=device)
     values = stored.dequantize().to(device)
     assert torch.equal(layer.weight.T.T, torch.cat([values[8:40], values[:4]]))
+    assert layer.weight.tolist()[0] == values[8].tolist()
+    assert layer.weight.float().cpu().numpy()[0].tolist() == values[8].tolist()
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda layer: layer.weight.zero_(),
+        lambda layer: setattr(layer, "activations", "int8"),
+        lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.ones(64, 64))),
+        lambda layer: setattr(layer, "bias", None),
         lambda layer: layer.weight.data.mul_(2),
         lambda layer: layer.bias.data.zero_(),
         lambda layer: layer.weight.__setitem__(0, 1.0),

@@ -1,8 +1,11 @@
 """Finds a model's files: a folder, or a download from the Hugging Face Hub."""
 
+import codecs
 import json
 import os
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from sprat.errors import Error, explained
@@ -30,6 +33,22 @@ class ModelFiles:
             raise Error(f"{self.name}: no such folder")
         patterns = [*_DESCRIPTION, *(["*.py"] if with_code else [])]
         self.folder = self._download(patterns, revision, with_bar=False)
+
+    @cached_property
+    def host_folder(self) -> Path:
+        """`folder` without byte order marks, which transformers refuses or puts in the prompt."""
+        with explained(f"{self.folder}: cannot read the configs"):
+            texts = [*self.folder.glob("*.json"), *self.folder.glob("*.jinja")]
+            if not (marked := set(filter(_has_mark, texts))):
+                return self.folder
+            self._mirror = TemporaryDirectory(prefix="sprat-")
+            mirror = Path(self._mirror.name)
+            for file in self.folder.iterdir():
+                if file in marked:
+                    (mirror / file.name).write_bytes(file.read_bytes()[len(codecs.BOM_UTF8) :])
+                else:
+                    (mirror / file.name).symlink_to(file.absolute())
+        return mirror
 
     def fetch_weights(self) -> Path:
         """Downloads the safetensors files that a reader opens, and returns their folder."""
@@ -61,3 +80,10 @@ class ModelFiles:
                 tqdm_class=None if with_bar else Silent,
             )
         return Path(folder)
+
+
+def _has_mark(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False  # Whoever needs the file reports that.
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

@@ -1,5 +1,7 @@
 """The `sprat` command, as a user runs it."""
 
+import codecs
+import json
 import re
 from unittest import mock
 
@@ -69,6 +71,30 @@ def test_a_mistake_is_one_line_without_a_traceback(talker):
 def test_the_chat_template_wraps_the_prompt(in_process, talker):
     _, text, _ = in_process("run", talker, "w3 w4", "--max-tokens", 5, "--device", "cpu")
     assert text == continuation([7, 3, 4, 8], 5) + "\n"
+
+
+def test_byte_order_marks_and_windows_line_ends_change_nothing(in_process, talker):
+    for file in [*talker.glob("*.json"), talker / "chat_template.jinja"]:
+        file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n"))
+    _, text, _ = in_process("run", talker, "w3 w4", "--max-tokens", 5, "--device", "cpu")
+    assert text == continuation([7, 3, 4, 8], 5) + "\n"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_beams": 4, "num_return_sequences": 2}, {"do_sample": True, "temperature": 0.0}],
+)
+def test_the_models_settings_give_one_answer(in_process, talker, settings):
+    (talker / "generation_config.json").write_text(json.dumps(settings))
+    _, text, _ = in_process("run", talker, "w3 w4", "--max-tokens", 5, "--device", "cpu")
+    assert text == continuation([7, 3, 4, 8], 5) + "\n"
+
+
+def test_a_model_that_overflows_writes_no_text(in_process, talker, tmp_path):
+    folder = edited_copy(talker, tmp_path / "m", lambda t: t["model.norm.weight"].fill_(1e6))
+    status, text, notes = in_process("run", folder, "w3", "--dtype", "float16")
+    assert (status, text) == (1, "")
+    assert "try --dtype bfloat16" in notes
 
 
 def test_runs_a_model_with_experts(in_process, saved, tmp_path):
@@ -144,7 +170,7 @@ def test_wrong_models(in_process, saved, tmp_path):
     transformers.Llama4TextConfig(num_hidden_layers=1).save_pretrained(tmp_path)
     for model, message in [
         (tmp_path / "absent", "no such folder"),
-        (saved("llama"), "tokenizer"),
+        (saved("llama"), "found no tokenizer"),
         (saved("gpt2"), "tokenizer"),
         (tmp_path, "Llama4TextExperts"),
     ]:

@@ -1,12 +1,14 @@
 """`sprat run`: loads a model and streams its text."""
 
 import argparse
+import math
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
+from transformers import AutoTokenizer, LogitsProcessorList, PreTrainedModel, TextStreamer
 
 from sprat.cli import terminal
 from sprat.cli.options import loader_for
@@ -43,11 +45,18 @@ def generate(options: argparse.Namespace) -> None:
         model: Any = loader.load(progress)
     terminal.note(_summary(model))
 
-    settings: dict[str, Any] = {"max_new_tokens": min(options.max_tokens, room)}
+    settings: dict[str, Any] = {
+        "max_new_tokens": min(options.max_tokens, room),
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "logits_processor": LogitsProcessorList([partial(_finite_scores, model.dtype)]),
+    }
     if options.temperature is not None:
         settings["do_sample"] = options.temperature > 0
         if options.temperature > 0:
             settings["temperature"] = options.temperature
+    elif model.generation_config.temperature == 0:
+        settings["do_sample"] = False
     if options.compile and loader.device.type == "cuda":
         settings["cache_implementation"] = "static"
     if options.seed is not None:
@@ -57,20 +66,28 @@ def generate(options: argparse.Namespace) -> None:
     streamer = _Streamer(tokenizer, skip_prompt=is_chat)
     # Inference mode spares every small operation its bookkeeping; compiled graphs have none.
     with explained("cannot generate"), torch.inference_mode(not options.compile):
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), streamer=streamer, num_beams=1, **settings
-        )
+        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **settings)
     terminal.note(_speed(len(prompt), streamer.times))
 
 
+def _finite_scores(dtype: torch.dtype, _ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """The likeliest of NaNs is a token too, which would be printed as the model's answer."""
+    if not math.isfinite(best := scores.max().item()):
+        hint = "; float16 may have overflowed, so try --dtype bfloat16" * (dtype == torch.float16)
+        raise Error(f"the model gave a score of {best} for the next token{hint}")
+    return scores
+
+
 def _tokenizer(loader: Loader, trust_remote_code: bool) -> Any:
-    with explained(f"{loader.files.name}: cannot load the tokenizer"):
+    missing = f"{loader.files.name}: found no tokenizer; needed tokenizer.json"
+    has_one = any(loader.files.folder.glob("tokenizer*"))
+    with explained(f"{loader.files.name}: cannot load the tokenizer" if has_one else missing):
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            loader.files.folder, trust_remote_code=trust_remote_code
+            loader.files.host_folder, trust_remote_code=trust_remote_code
         )
     # Without its files, transformers makes a tokenizer that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise Error(f"{loader.files.name}: found no tokenizer; needed tokenizer.json")
+        raise Error(missing)
     return tokenizer
 
 

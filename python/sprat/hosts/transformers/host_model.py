@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from logging import ERROR
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ from sprat.hosts.transformers.plan import Plan
 
 
 def load_host_model(
-    skeleton: PreTrainedModel, checkpoint: Checkpoint, plan: Plan
+    skeleton: PreTrainedModel, checkpoint: Checkpoint, plan: Plan, configs: Path
 ) -> PreTrainedModel:
     """The model on the CPU, with norms, embeddings and biases, and stand-ins for the matrices.
 
@@ -40,7 +41,7 @@ def load_host_model(
             config=skeleton.config,
             state_dict=tensors,
             dtype=skeleton.dtype,
-            generation_config=_generation_config(checkpoint),
+            generation_config=_generation_config(configs),
             use_kernels=False,  # They are code from the hub.
             ignore_mismatched_sizes=True,  # To name them below.
             output_loading_info=True,
@@ -54,10 +55,10 @@ def load_host_model(
     return model
 
 
-def _generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
-    if not (checkpoint.folder / "generation_config.json").exists():
+def _generation_config(folder: Path) -> GenerationConfig | None:
+    if not (folder / "generation_config.json").exists():
         return None
-    return GenerationConfig.from_pretrained(checkpoint.folder)
+    return GenerationConfig.from_pretrained(folder)
 
 
 def _check(report: dict[str, Any], checkpoint: Checkpoint, architecture: str) -> None:

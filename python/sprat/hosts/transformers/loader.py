@@ -70,7 +70,7 @@ class Loader:
                 "rounded twice; load it without quantize"
             )
         self.skeleton = build_skeleton(
-            self.files.folder, dtype, attn_implementation, trust_remote_code
+            self.files.host_folder, dtype, attn_implementation, trust_remote_code
         )
         self._experts = find_experts(self.skeleton)
         if self._has_fp8_cache:
@@ -80,7 +80,7 @@ class Loader:
         checkpoint = Checkpoint(self.files.fetch_weights())
         plan = Plan(self.skeleton, self._experts, checkpoint)
         self._check_quantized(checkpoint, plan)
-        model = load_host_model(self.skeleton, checkpoint, plan)
+        model = load_host_model(self.skeleton, checkpoint, plan, self.files.host_folder)
         if self._has_fp8_cache:
             fp8_cache.install(model, fp8_cache.read_scales(self.skeleton, checkpoint, plan.names))
 

@@ -208,6 +208,22 @@ def test_wrong_options(options, message):
         sprat.load(GPTQ, **options)
 
 
+def test_an_adapter_is_not_left_out_silently(saved, tmp_path):
+    folder = edited_copy(saved("llama"), tmp_path / "m")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(sprat.Error, match="found an adapter"):
+        sprat.load(folder)
+
+
+def test_quantize_refuses_a_format_that_no_config_declares(saved, tmp_path):
+    def store_codes(tensors):
+        tensors[f"{UP}.weight"] = (tensors[f"{UP}.weight"] * 512).to(torch.int8)
+        tensors[f"{UP}.weight_scale"] = torch.full((256, 1), 1 / 512)
+
+    with pytest.raises(sprat.Error, match=r"already quantized \(w8a8_int8\)"):
+        sprat.load(edited_copy(saved("llama"), tmp_path / "m", store_codes), quantize="fp8")
+
+
 def test_shipped_code_and_pickles_do_not_run(saved, tmp_path):
     def use_own_code(config):
         config.update(model_type="custom", auto_map={"AutoConfig": "custom.Config"})

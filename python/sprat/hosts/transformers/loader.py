@@ -63,12 +63,12 @@ class Loader:
         dtype = checked_dtype(dtype)
 
         self.files = ModelFiles(model, revision, with_code=trust_remote_code)
-        dialect = _core.Checkpoint.dialect_of(self.files.folder)
-        if quantize is not None and dialect != "none":
+        if (adapter := self.files.folder / "adapter_config.json").exists():
             raise Error(
-                f"{self.files.name} is already quantized ({dialect}), and weights are never "
-                "rounded twice; load it without quantize"
+                f"{adapter}: found an adapter, which sprat does not apply; merge it into the "
+                "weights, and load a folder without this file"
             )
+        self._check_not_rounded_twice(_core.Checkpoint.dialect_of(self.files.folder))
         self.skeleton = build_skeleton(
             self.files.host_folder, dtype, attn_implementation, trust_remote_code
         )
@@ -78,6 +78,7 @@ class Loader:
 
     def load(self, progress: Progress | None = None) -> PreTrainedModel:
         checkpoint = Checkpoint(self.files.fetch_weights())
+        self._check_not_rounded_twice(checkpoint.dialect)  # Only its tensors may show a format.
         plan = Plan(self.skeleton, self._experts, checkpoint)
         self._check_quantized(checkpoint, plan)
         model = load_host_model(self.skeleton, checkpoint, plan, self.files.host_folder)
@@ -107,6 +108,13 @@ class Loader:
         model.sprat_layers = {layer.path: reports[layer.path] for layer in layers}  # type: ignore[assignment]
         model.to(self.device)
         return model
+
+    def _check_not_rounded_twice(self, dialect: str) -> None:
+        if self._scheme is not None and dialect != "none":
+            raise Error(
+                f"{self.files.name} is already quantized ({dialect}), and weights are never "
+                "rounded twice; load it without quantize"
+            )
 
     def _check_quantized(self, checkpoint: Checkpoint, plan: Plan) -> None:
         """Finds bad shapes and scales before any code is read."""

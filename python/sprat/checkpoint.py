@@ -60,11 +60,11 @@ class Checkpoint:
 
     def weight(self, module: str) -> Weight:
         """A quantized module's weight, or a plain `<module>.weight` matrix as it is stored."""
-        return Weight.read(lambda: self.native.weight(module))
+        return Weight.read(lambda: self.native.weight(str(module)))
 
     def bias(self, module: str) -> torch.Tensor | None:
         """A module's bias in float32, if it has one."""
-        return _as_bias(self.native.bias(module))
+        return _as_bias(self.native.bias(str(module)))
 
     def experts(self, prefix: str) -> StoredExperts:
         """The experts under a prefix, as keyword arguments of `Moe` and `reference.moe`."""
@@ -73,7 +73,7 @@ class Checkpoint:
             name = native.name
             return Weight(native, lambda: self.native.weight(name))
 
-        experts, activation, weight_on_input = self.native.experts(prefix)
+        experts, activation, weight_on_input = self.native.experts(str(prefix))
         return StoredExperts(
             gate=[weight(gate) for expert in experts if (gate := expert.gate)] or None,
             up=[weight(expert.up) for expert in experts],
@@ -87,13 +87,13 @@ class Checkpoint:
 
     def kv_scales(self, attention: str) -> KvScales | None:
         """The cache scales stored for a module such as "model.layers.0.self_attn", if any."""
-        if (stored := self.native.kv_scales(attention)) is None:
+        if (stored := self.native.kv_scales(str(attention))) is None:
             return None
         return KvScales._make(torch.tensor(s, dtype=torch.float32, device="cpu") for s in stored)
 
     def tensor(self, name: str) -> torch.Tensor:
         """A copy of any stored tensor."""
-        return copy_of(self.native.tensor(name))
+        return copy_of(self.native.tensor(str(name)))
 
     def linear(self, module: str, device: DeviceLike = "cpu", activations: str = "auto") -> Linear:
         """A module as a layer, with its stored bias."""

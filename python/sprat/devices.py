@@ -3,7 +3,7 @@
 import torch
 
 from sprat import _core
-from sprat.errors import Error, explained
+from sprat.errors import Error
 
 DeviceLike = torch.device | str | int
 
@@ -21,8 +21,10 @@ def kernel_path(device: DeviceLike = "cpu") -> str:
 
 def resolve(device: DeviceLike) -> torch.device:
     """`device` as its tensors report it. Raises unless sprat can run there."""
-    with explained(f"unknown device {device!r}"):
+    try:
         device = torch.device(device)
+    except (RuntimeError, TypeError) as cause:  # torch's message lists devices that sprat lacks.
+        raise Error(f"unknown device {device!r}; use cpu, cuda or cuda:N") from cause
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":

@@ -22,6 +22,8 @@ class ModelFiles:
     def __init__(
         self, model: str | os.PathLike[str], revision: str | None = None, with_code: bool = False
     ) -> None:
+        if not isinstance(model, (str, os.PathLike)) or model == "":
+            raise Error(f"the model is {model!r}, needed a folder or a hub id")
         self.name = os.fspath(model)
         self.folder = Path(model).expanduser()
         self._is_local = self.folder.is_dir()

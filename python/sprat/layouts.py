@@ -14,6 +14,8 @@ from sprat.errors import Error
 from sprat.tensors import copy_of, describe, dtype_name, on_host
 from sprat.weight import Weight
 
+_ROW_ORDERS = (_core.reorder_gated_rows, _core.shuffle_rows)
+
 
 class MarlinWeight(NamedTuple):
     """What a Marlin kernel needs of a weight [N, K] that has G groups, on the CPU."""
@@ -99,15 +101,22 @@ def nvfp4_factors(
 
     Fused parts take their largest input scale. With `share_input_scale`, so do all experts.
     """
-    parts = _core.nvfp4_factors(_native(weight_scales), _native(input_scales), share_input_scale)
+    parts = _core.nvfp4_factors(
+        _native(weight_scales), _native(input_scales), bool(share_input_scale)
+    )
     return Nvfp4Factors._make(copy_of(part).to(weight_scales.device) for part in parts)
 
 
-def _native(tensor: object) -> _core.Tensor:
-    if not isinstance(tensor, torch.Tensor):
-        raise Error(f"found {describe(tensor)}, needed a tensor")
+def _native(tensor: torch.Tensor) -> _core.Tensor:
     return _core.Tensor(to_dlpack(on_host(tensor)), "")
 
 
 def _apply(layout: Callable[..., _core.Tensor], tensor: torch.Tensor, *rest: Any) -> torch.Tensor:
+    if (
+        layout in _ROW_ORDERS
+        and isinstance(tensor, torch.Tensor)
+        and dtype_name(tensor.dtype) == "float4_e2m1fn_x2"
+    ):
+        # Pairs of codes move as the bytes that they are.
+        return _apply(layout, tensor.view(torch.uint8), *rest).view(tensor.dtype)
     return copy_of(layout(_native(tensor), *rest)).to(tensor.device)

@@ -12,10 +12,13 @@ from sprat.tensors import on_host
 from sprat.weight import Weight
 
 
-def linear(weight: Weight, x: torch.Tensor, activations: str = "wide") -> torch.Tensor:
+def linear(
+    weight: Weight | torch.Tensor, x: torch.Tensor, activations: str = "wide"
+) -> torch.Tensor:
     """x W^T in float64 on the CPU. With "declared", x is first rounded as the weight declares."""
+    weight, x = weight if isinstance(weight, Weight) else Weight.plain(weight), on_host(x)
     y = torch.empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float64, device="cpu")
-    _core.reference_linear(weight.native, to_dlpack(on_host(x)), activations, to_dlpack(y))
+    _core.reference_linear(weight.native, to_dlpack(x), activations, to_dlpack(y))
     return y
 
 

@@ -26,6 +26,8 @@ def describe(value: object) -> str:
 
 def on_host(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The values of `tensor`, contiguous in host memory; copied only if they are not."""
+    if not isinstance(tensor, torch.Tensor):
+        raise Error(f"found {describe(tensor)}, needed a tensor")
     if tensor.is_meta or tensor.layout != torch.strided:
         raise Error(f"found {describe(tensor)} ({tensor.layout}), needed a dense tensor with data")
     return tensor.detach().to("cpu", dtype).resolve_neg().contiguous()

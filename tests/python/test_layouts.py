@@ -101,3 +101,11 @@ def test_sorts_an_act_order_checkpoint():
 def test_refuses_by_name(call, message):
     with pytest.raises(sprat.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["reorder_gated_rows", "shuffle_rows"])
+def test_rows_of_fp4_pairs_move_like_bytes(name):
+    layout, codes = getattr(sprat.layouts, name), torch.arange(128).view(32, 4).byte()
+    moved = layout(codes.view(torch.float4_e2m1fn_x2))
+    assert moved.dtype == torch.float4_e2m1fn_x2
+    assert torch.equal(moved.view(torch.uint8), layout(codes))

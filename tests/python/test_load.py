@@ -275,3 +275,19 @@ def test_loading_peaks_near_the_final_size(saved, tmp_path, model_type):
     peak, final = json.loads(result.stdout)
     assert final < 0.35 * dense_bytes
     assert peak <= 1.1 * final + dense_bytes / 12
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (sprat.load, "needed a folder or a hub id"),
+        (lambda _: sprat.load(""), "needed a folder or a hub id"),
+        (lambda _: sprat.load(GPTQ, device=None), "use cpu, cuda or cuda:N"),
+        (lambda checkpoint: checkpoint.weight(0), "no module of this name"),
+        (lambda checkpoint: checkpoint.moe(0), "no routed experts"),
+        (lambda _: sprat.reference.linear(torch.eye(2), [1.0, 2.0]), "a list, needed a tensor"),
+    ],
+)
+def test_arguments_of_the_wrong_type(mistake, message):
+    with pytest.raises(sprat.Error, match=message):
+        mistake(sprat.Checkpoint(GPTQ))

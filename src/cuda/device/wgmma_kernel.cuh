@@ -25,6 +25,9 @@ class WgmmaBlock {
   using Sums = Sum<kOperand>[kWarpTiles][kTokens / 2];
   /// Short instructions leave the tensor cores idle either way, so turns would only add barriers.
   using Turns = cuda::Turns<(kTokens >= 128)>;
+  /// Registers hold one chunk's sums for only this many tokens beside the totals.
+  static constexpr int kPartTokens = kTokens < 128 ? kTokens : 128;
+  using PartSums = float[kPartTokens / 2];
   static constexpr int kGroups = kTokens / kGroupTokens;
   static constexpr int kPanels = WgmmaSchedule::kConsumerGroups * kWarpTiles;
   static constexpr int kBoxSteps = WgmmaSchedule::kBoxBytes / kStepBytes;
@@ -212,9 +215,10 @@ class WgmmaBlock {
         layout, lane(), step);
   }
 
-  SPRAT_DEVICE uint64_t step_inputs(int step) const {
-    return input_descriptor(shared_address(inputs(ring_.stage()))) +
-           (step / kBoxSteps * kBoxSize + step % kBoxSteps * kStepBytes) / 16;
+  SPRAT_DEVICE uint64_t step_inputs(int step, int first_token = 0) const {
+    const int bytes = step / kBoxSteps * kBoxSize + first_token * WgmmaSchedule::kBoxBytes +
+                      step % kBoxSteps * kStepBytes;
+    return input_descriptor(shared_address(inputs(ring_.stage()))) + bytes / 16;
   }
 
   SPRAT_DEVICE void hand_back(int stage) const {
@@ -263,9 +267,9 @@ class WgmmaBlock {
     for (auto& tile_sums : sums) pin(tile_sums);
   }
 
-  /// While one warpgroup scales a chunk's sums into its totals, the other has the tensor cores.
+  /// While one warpgroup scales a part's sums into its totals, the other has the tensor cores.
   SPRAT_DEVICE void multiply_and_promote(Turns turns, Sums& totals) {
-    float sums[kTokens / 2] = {};
+    PartSums sums = {};
 #pragma unroll 1
     for (int chunk = first_chunk_; chunk < end_chunk_; ++chunk) {
       ring_.wait_until_filled();
@@ -278,18 +282,21 @@ class WgmmaBlock {
           fragments[step] = decode(reader, tile, step);
 #pragma unroll
         for (Fragment& fragment : fragments) pin(fragment.registers);
-        pin(sums);
-        turns.begin();
-        wgmma_fence();
 #pragma unroll
-        for (int step = 0; step < Reader::kSteps; ++step) {
-          wgmma<kOperand>(sums, fragments[step], step_inputs(step), step != 0);
+        for (int token = 0; token < kTokens; token += kPartTokens) {
+          pin(sums);
+          turns.begin();
+          wgmma_fence();
+#pragma unroll
+          for (int step = 0; step < Reader::kSteps; ++step) {
+            wgmma<kOperand>(sums, fragments[step], step_inputs(step, token), step != 0);
+          }
+          wgmma_commit();
+          turns.end();
+          wgmma_wait<0>();
+          pin(sums);
+          promote(reader, sums, token, &totals[tile][token / 2]);
         }
-        wgmma_commit();
-        turns.end();
-        wgmma_wait<0>();
-        pin(sums);
-        promote(reader, sums, totals[tile]);
       }
       __syncwarp();  // Every lane has read its input scales.
       hand_back(ring_.stage());
@@ -297,19 +304,20 @@ class WgmmaBlock {
     }
   }
 
-  SPRAT_DEVICE void promote(const Reader& reader, const float (&sums)[kTokens / 2],
-                            float (&totals)[kTokens / 2]) const {
+  SPRAT_DEVICE void promote(const Reader& reader, const PartSums& sums, int first_token,
+                            float* totals) const {
     const float row_scales[] = {reader.sum_scale(0), reader.sum_scale(1)};
     if (!has_chunk_scales()) {
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i)
+      for (int i = 0; i < kPartTokens / 2; ++i)
         totals[i] = fmaf(sums[i], row_scales[i / 2 % 2], totals[i]);
       return;
     }
-    const auto* scales = reinterpret_cast<const float2*>(chunk_scales(ring_.stage())) + lane() % 4;
+    const auto* scales =
+        reinterpret_cast<const float2*>(chunk_scales(ring_.stage()) + first_token) + lane() % 4;
     const auto add_scaled = [&](float first_row, float second_row) {
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) {
+      for (int i = 0; i < kPartTokens / 2; ++i) {
         const float2 token_scales = scales[i / 4 * kGroupTokens / 2];
         const float row_scale = i / 2 % 2 == 0 ? first_row : second_row;
         totals[i] =
@@ -430,12 +438,9 @@ void add_wgmma_tiles(std::vector<Kernel>& kernels) {
 template <int kFormatIndex, Operand kOperand>
 void add_wgmma_kernels(std::vector<Kernel>& kernels) {
   if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
-    add_wgmma_tiles<kFormatIndex, kOperand, 1, 32, 64, 128>(kernels);
+    add_wgmma_tiles<kFormatIndex, kOperand, 1, 32, 64, 128, 256>(kernels);
     // Twice the rows read fewer bytes for each product, but decode as much.
     if constexpr (size_of(kOperand) == 1) add_wgmma_tiles<kFormatIndex, kOperand, 2, 128>(kernels);
-    if constexpr (kOperand != Operand::E4M3) {  // Its two sets of sums would not fit.
-      add_wgmma_tiles<kFormatIndex, kOperand, 1, 256>(kernels);
-    }
   }
 }
 

@@ -24,6 +24,12 @@ bool holds_codes(const Tensor& tensor) {
 
 bool is_companion(const Tensor& tensor) { return is_named_in(&Dialect::companions, tensor); }
 
+/// Routers keep these beside their weight. They choose experts, and play no part in its product.
+bool steers_routing(const Tensor& tensor) {
+  const std::string_view leaf = leaf_of(tensor.name);
+  return leaf == "e_score_correction_bias" || leaf == "tid2eid";
+}
+
 /// Throws for a tensor that only makes sense in a quantized module. Unsigned and wide integers
 /// pass, since masks and tables of token numbers have those types.
 void check_fit_for_host(const Tensor& tensor) {
@@ -131,7 +137,7 @@ Module Catalog::module_named(std::string_view name) const {
   for (const Tensor& tensor : tensors().starting_with(text("{}.", name))) {
     // Cache scales may sit under a projection's name, but play no part in its product.
     const Use use = uses_[tensors().index_of(tensor)];
-    if (use == Use::CacheScale || use == Use::OtherCacheScale) continue;
+    if (use == Use::CacheScale || use == Use::OtherCacheScale || steers_routing(tensor)) continue;
     entries.push_back({tensor.name.substr(name.size() + 1), tensor, &tensor});
   }
   return {model_, std::string(name), std::move(entries)};

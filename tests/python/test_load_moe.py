@@ -105,12 +105,13 @@ def test_stacked_experts_in_shards_and_in_a_narrower_type(tmp_path):
     assert relative_error(narrow(TOKENS).logits, dense(TOKENS).logits) <= 1e-2
 
 
-def test_a_quantized_router_is_dequantized(saved, tmp_path):
-    router, dense = "model.layers.1.mlp.gate.weight", tiny_models.build("qwen3_moe")
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+def test_a_quantized_router_is_dequantized(saved, tmp_path, kind):
+    router, dense = "model.layers.1.mlp.gate.weight", tiny_models.build(kind)
     codes = (dense.get_parameter(router) * 64).to(torch.float8_e4m3fn)
     dense.get_parameter(router).copy_(codes.float() / 64)
     folder = edited_copy(
-        saved("qwen3_moe"),
+        saved(kind),
         tmp_path / "m",
         lambda t: t.update({router: codes, f"{router}_scale": torch.tensor(1 / 64)}),
         lambda c: c.update(quantization_config={"quant_method": "fp8"}),

@@ -125,6 +125,15 @@ TEST(Catalog, SkipListsDoNotOverruleTensors) {
   EXPECT_EQ(renamed.scheme("model.layers.0.self_attn.q_proj"), "bf16, none");
 }
 
+TEST(Catalog, AQuantizedRouterLeavesItsOtherTensorsToTheHost) {
+  Sketch sketch(kBlockFp8);
+  sketch.scaled("mlp.gate", E4M3, {8, 256}, "weight_scale_inv", {1, 2});
+  sketch.set("mlp.gate.e_score_correction_bias", F32, {8}).set("mlp.gate.tid2eid", I64, {16, 2});
+  EXPECT_THAT(sketch.values("mlp.gate"), Each(0.5F));
+  EXPECT_THAT(sketch.open().unquantized_tensors(),
+              ElementsAre("mlp.gate.e_score_correction_bias", "mlp.gate.tid2eid"));
+}
+
 TEST(CacheScales, AreFoundInEverySpelling) {
   for (const auto& [key, value] : {std::pair("k_scale", "v_scale"),
                                    {"k_proj.k_scale", "v_proj.v_scale"},

@@ -12,6 +12,7 @@ from sprat.errors import Error, explained
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_AUTO_GPTQ = "gptq_model-*.safetensors"
 #: Configs and tokenizers.
 _DESCRIPTION = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
@@ -63,6 +64,8 @@ class ModelFiles:
         if missing := sorted(name for name in names if not (self.folder / name).exists()):
             # A snapshot is named for its commit, so the weights match the config.
             self._download(missing, revision=self.folder.name, with_bar=True)
+        if not any(self.folder.glob("*.safetensors")):
+            self._download([_AUTO_GPTQ], revision=self.folder.name, with_bar=True)
         return self.folder
 
     def _download(self, patterns: list[str], revision: str | None, with_bar: bool) -> Path:

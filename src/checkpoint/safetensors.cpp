@@ -143,6 +143,18 @@ std::vector<Tensor> read_shards(const fs::path& folder) {
   return tensors;
 }
 
+/// AutoGPTQ names its file for the settings, as in gptq_model-4bit-128g.safetensors.
+std::vector<fs::path> auto_gptq_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::error_code error;
+  for (fs::directory_iterator file(folder, error), end; file != end; file.increment(error)) {
+    const std::string name = file->path().filename().string();
+    if (name.starts_with("gptq_model-") && name.ends_with(".safetensors"))
+      files.push_back(file->path());
+  }
+  return files;
+}
+
 [[noreturn]] void fail_without_weights(const fs::path& folder) {
   constexpr std::pair<std::string_view, std::string_view> kHints[] = {
       {".safetensors", "rename it, or add an index that names it"},
@@ -186,6 +198,8 @@ std::vector<Tensor> read_safetensors(const fs::path& path) {
 std::vector<Tensor> read_model_tensors(const fs::path& folder) {
   if (is_listed(folder / kSingleFile)) return read_safetensors(folder / kSingleFile);
   if (is_listed(folder / kIndexFile)) return read_shards(folder);
+  if (const auto files = auto_gptq_files(folder); files.size() == 1)
+    return read_safetensors(files.front());
   fail_without_weights(folder);
 }
 

@@ -142,6 +142,12 @@ TEST_F(Files, OtherFilesAreNeverRead) {
   EXPECT_THAT(open(safetensors(entry("a", "[1]", 0, 1), "x")).unquantized_tensors(),
               ElementsAre("a"));
 }
+TEST_F(Files, AutoGptqsOwnNameIsReadUnlessThereAreSeveral) {
+  folder.write("gptq_model-4bit-128g.safetensors", safetensors(entry("a", "[1]", 0, 1), "x"));
+  EXPECT_THAT(open().unquantized_tensors(), ElementsAre("a"));
+  folder.write("gptq_model-8bit-128g.safetensors", safetensors(entry("b", "[1]", 0, 1), "x"));
+  EXPECT_ERROR(open(), "needed model.safetensors");
+}
 TEST_F(Files, NamedPipe) {
   ASSERT_EQ(mkfifo((folder.path() / "model.safetensors").c_str(), 0600), 0);
   EXPECT_ERROR(open(), "not a regular file");

@@ -77,15 +77,15 @@ std::shared_ptr<void> allocate(size_t bytes, int device) {
   const DeviceGuard guard(device);
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), text("allocate {} bytes on cuda:{}", bytes, device));
-  return {
-      memory, [device](void* pointer) {
-        try {
-          const DeviceGuard owner(device);
-          cudaFree(pointer);
-        } catch (
-            const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and freed it
-        }
-      }};
+  const auto release = [device](void* pointer) {
+    try {
+      const DeviceGuard owner(device);
+      cudaFree(pointer);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // The driver has shut down, and freed it.
+    }
+  };
+  return {memory, release};
 }
 
 }  // namespace sprat::cuda

@@ -31,7 +31,7 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Elements {
 template <class Result, class View>
 __device__ Result* elements_at(const View& view, int64_t batch, int64_t head, int64_t token,
                                int64_t column) {
-  using Element = std::remove_reference_t<decltype(std::declval<Result&>().at[0])>;
+  using Element = std::remove_reference_t<decltype(static_cast<Result*>(nullptr)->at[0])>;
   const int64_t first =
       batch * view.batch_stride + head * view.head_stride + token * view.token_stride + column;
   return reinterpret_cast<Result*>(static_cast<Element*>(view.data) + first);

@@ -29,7 +29,8 @@ GroupLists::GroupLists(Grouping grouping, int routes, int experts)
   const int touched = std::min(routes, experts);
   wide.most = std::min(routes, routes / wide.width + touched);
   wide.expected = over_experts(wide_groups);
-  wide.expected_experts = over_experts(wide_experts);
+  // Unsorted routes of one expert run too far apart to share its weights in L2.
+  wide.expected_experts = is_sorted() ? over_experts(wide_experts) : wide.expected;
   if (narrow.width != 0) {
     narrow.most = touched;
     narrow.expected = narrow.expected_experts = over_experts(narrow_groups);

@@ -61,7 +61,9 @@ class CpuTimer:
         for cycle in cycles.values():
             next(cycle)()
         for _ in range(self._rounds):
-            peak = _core.cpu_int8_peak() if work.is_8bit else _core.cpu_float_peak()
+            peak = _core.cpu_int8_peak()
+            if not work.is_8bit:  # int16 products have half that rate, and may beat floats.
+                peak = max(peak / 2, _core.cpu_float_peak())
             limits.append(max(work.nbytes / self._bandwidth(), work.operations / peak))
             for name, cycle in cycles.items():
                 count, start = 0, time.perf_counter()

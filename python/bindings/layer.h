@@ -25,4 +25,27 @@ inline RunContext run_context(uintptr_t stream, uintptr_t workspace, size_t work
           .stream = std::bit_cast<Stream>(stream)};
 }
 
+/// A CPU call is over when it returns, so each thread keeps one workspace. A new one for each call
+/// would cost a tenth of a decoding step, and page faults at long prompts.
+inline std::span<std::byte> host_workspace(size_t bytes) {
+  thread_local std::shared_ptr<void> memory;
+  thread_local size_t size = 0;
+  if (bytes > size) {
+    memory = allocate(bytes, Device::cpu());
+    size = bytes;
+  }
+  return {static_cast<std::byte*>(memory.get()), size};
+}
+
+/// Calls `forward(context)` and returns 0, unless a GPU's workspace is smaller than `needed`, which
+/// it then returns.
+template <class Forward>
+size_t run_if_room(Device device, size_t needed, RunContext context, Forward forward) {
+  if (!device.is_cuda()) context.workspace = host_workspace(needed);
+  if (needed > context.workspace.size()) return needed;
+  const nb::gil_scoped_release unlocked;
+  forward(context);
+  return 0;
+}
+
 }  // namespace sprat::python

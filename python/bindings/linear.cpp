@@ -3,7 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 
-#include <array>
 #include <optional>
 #include <tuple>
 
@@ -12,8 +11,6 @@
 
 namespace sprat::python {
 namespace {
-
-constexpr size_t kStackWorkspaceBytes = size_t{32} << 10;
 
 void construct(Linear* self, const std::vector<Weight>& parts,
                const std::optional<nb::capsule>& bias, int device, std::string_view activations,
@@ -30,16 +27,9 @@ size_t try_forward(const Linear& self, const nb::capsule& x, const nb::capsule& 
                    uintptr_t workspace, size_t workspace_bytes) {
   const ConstMatrixView input = const_matrix_of(x);
   const MatrixView output = matrix_of(y);
-  RunContext context = run_context(stream, workspace, workspace_bytes);
-  // A CPU decoding step needs little, and a tensor for it would cost a fifth of the call.
-  alignas(kAlignment) std::array<std::byte, kStackWorkspaceBytes> on_stack;
-  if (workspace == 0 && !input.device.is_cuda()) context.workspace = on_stack;
-  if (const size_t needed = self.workspace_bytes(input); needed > context.workspace.size()) {
-    return needed;
-  }
-  const nb::gil_scoped_release unlocked;
-  self.forward(input, output, context);
-  return 0;
+  return run_if_room(self.device(), self.workspace_bytes(input),
+                     run_context(stream, workspace, workspace_bytes),
+                     [&](const RunContext& context) { self.forward(input, output, context); });
 }
 
 auto launches(const Linear& self, int64_t tokens, std::string_view dtype) {

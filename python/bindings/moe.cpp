@@ -38,14 +38,16 @@ void construct_moe(Moe* self, const std::vector<Expert>& experts, const Activati
   new (self) Moe(experts, options, context);
 }
 
-void forward_moe(const Moe& self, const nb::capsule& x, const nb::capsule& ids,
-                 const nb::capsule& weights, const nb::capsule& y, uintptr_t stream,
-                 uintptr_t workspace, size_t workspace_bytes) {
+size_t try_forward_moe(const Moe& self, const nb::capsule& x, const nb::capsule& ids,
+                       const nb::capsule& weights, const nb::capsule& y, uintptr_t stream,
+                       uintptr_t workspace, size_t workspace_bytes) {
   const ConstMatrixView input = const_matrix_of(x);
   const Routing routing{const_matrix_of(ids), const_matrix_of(weights)};
   const MatrixView output = matrix_of(y);
-  const nb::gil_scoped_release unlocked;
-  self.forward(input, routing, output, run_context(stream, workspace, workspace_bytes));
+  return run_if_room(
+      self.options().device, self.workspace_bytes(input.rows, routing.ids.columns),
+      run_context(stream, workspace, workspace_bytes),
+      [&](const RunContext& context) { self.forward(input, routing, output, context); });
 }
 
 void route_tokens(const nb::capsule& logits, const OptionalTensor& correction_bias,
@@ -113,7 +115,7 @@ void bind_moe(nb::module_& module) {
           "tokens"_a, "top_k"_a, "dtype"_a)
       // No argument names: nanobind then dispatches these by its fastest route.
       .def("workspace_bytes", &Moe::workspace_bytes)
-      .def("forward", forward_moe);
+      .def("try_forward", try_forward_moe);
 
   module.def("route", route_tokens, "logits"_a, "correction_bias"_a.none(), "ids"_a, "weights"_a,
              "stream"_a, "scoring"_a, "groups"_a, "top_groups"_a, "group_score_terms"_a,

@@ -138,7 +138,7 @@ class Moe:
     def nbytes(self) -> int: ...
     def launch(self, tokens: int, top_k: int, dtype: str) -> tuple[str, str]: ...
     def workspace_bytes(self, tokens: int, top_k: int, /) -> int: ...
-    def forward(
+    def try_forward(
         self,
         x: CapsuleType,
         ids: CapsuleType,
@@ -148,7 +148,7 @@ class Moe:
         workspace: int,
         workspace_bytes: int,
         /,
-    ) -> None: ...
+    ) -> int: ...
 
 def route(
     logits: CapsuleType,

@@ -1,11 +1,14 @@
 """Where layers can run."""
 
+import mmap
+
 import torch
 
 from sprat import _core
 from sprat.errors import Error
 
 DeviceLike = torch.device | str | int
+_HUGE_PAGE = 2 << 20
 
 
 def default_device() -> torch.device:
@@ -44,3 +47,13 @@ def index_of(device: torch.device) -> int:
 def current_stream(index: int) -> int:
     """The handle of torch's current stream. The public route to it costs more than a launch."""
     return torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
+
+
+def empty_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Memory for packed weights. On the CPU it starts on a huge page, if it can fill one."""
+    if device.type != "cpu" or nbytes < _HUGE_PAGE:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    # The slack is never touched, so it never becomes resident.
+    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    slack = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return torch.frombuffer(pages, dtype=torch.uint8, count=nbytes, offset=slack)

@@ -96,7 +96,7 @@ class Moe(PackedLayer[_core.Moe]):
         return MoeLaunch(*self._native.launch(tokens, top_k, dtype_name(dtype)))
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
-        """The scratch memory that such a call takes from torch."""
+        """The scratch memory that such a call takes."""
         return self._native.workspace_bytes(tokens, top_k)
 
     def extra_repr(self) -> str:

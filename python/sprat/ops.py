@@ -58,19 +58,12 @@ def run_moe(
     layer: _core.Moe, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """`x` is [..., hidden_features] and the others are [..., top_k], with any strides."""
-    shape = x.shape
-    y = x.new_empty(*shape)
-    needed = layer.workspace_bytes(x.numel() // shape[-1], ids.shape[-1])
-    workspace = x.new_empty(needed, dtype=torch.uint8)
-    layer.forward(
-        as_rows(x),
-        as_rows(ids),
-        as_rows(weights),
-        to_dlpack(y),
-        current_stream(x.get_device()),
-        workspace.data_ptr(),
-        needed,
-    )
+    y = x.new_empty(*x.shape)
+    operands = as_rows(x), as_rows(ids), as_rows(weights), to_dlpack(y)
+    stream = current_stream(x.get_device())
+    if needed := layer.try_forward(*operands, stream, 0, 0):
+        workspace = x.new_empty(needed, dtype=torch.uint8)
+        layer.try_forward(*operands, stream, workspace.data_ptr(), needed)
     return y
 
 

@@ -66,7 +66,7 @@ class PackedLayer(torch.nn.Module, Generic[Native]):
         allocations: list[weakref.ref[torch.Tensor]] = []
 
         def empty(nbytes: int) -> torch.Tensor:
-            tensor = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            tensor = devices.empty_bytes(nbytes, device)
             allocations.append(weakref.ref(tensor))
             return tensor
 

@@ -26,7 +26,7 @@ inline RunContext run_context(uintptr_t stream, uintptr_t workspace, size_t work
 }
 
 /// A CPU call is over when it returns, so each thread keeps one workspace. A new one for each call
-/// would cost a tenth of a decoding step, and page faults at long prompts.
+/// would cost an allocation in every decoding step, and page faults at long prompts.
 inline std::span<std::byte> host_workspace(size_t bytes) {
   thread_local std::shared_ptr<void> memory;
   thread_local size_t size = 0;

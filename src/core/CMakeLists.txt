@@ -4,6 +4,7 @@ sprat_component(core
   column_plan.cpp
   convert.cpp
   expert.cpp
+  machine.cpp
   moe_checks.cpp
   names.cpp
   openmp_executor.cpp
@@ -14,4 +15,5 @@ sprat_component(core
   stored_weight.cpp
   tensor.cpp
   text.cpp
+  thread_pool.cpp
   weight.cpp)

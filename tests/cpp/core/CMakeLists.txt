@@ -4,8 +4,10 @@ sprat_test(core
   executor_test.cpp
   expert_test.cpp
   input_rounding_test.cpp
+  machine_test.cpp
   names_test.cpp
   reference_test.cpp
   segment_test.cpp
   small_floats_test.cpp
+  thread_pool_test.cpp
   weight_test.cpp)

@@ -1,0 +1,73 @@
+#include "core/machine.h"
+
+#include <gtest/gtest.h>
+#include <omp.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <map>
+#include <string>
+#include <thread>
+
+#include "sprat/thread_pool.h"
+
+namespace sprat::core_test {
+namespace {
+
+/// A pretended root folder that holds the given files.
+struct SystemFiles {
+  explicit SystemFiles(const std::map<std::string, std::string>& files) {
+    for (const auto& [name, text] : files) {
+      std::filesystem::create_directories((root / name).parent_path());
+      std::ofstream(root / name) << text;
+    }
+  }
+  ~SystemFiles() { std::filesystem::remove_all(root); }
+
+  std::filesystem::path root = testing::TempDir() + "sprat-system-" + std::to_string(getpid());
+};
+
+std::optional<double> quota_in(const std::map<std::string, std::string>& files) {
+  return machine::cpu_quota(SystemFiles(files).root);
+}
+
+TEST(Machine, TakesTheTightestQuotaOfVersion2) {
+  EXPECT_EQ(quota_in({{"proc/self/cgroup", "0::/pods/pod:1/app\n"},
+                      {"sys/fs/cgroup/pods/cpu.max", "800000 100000\n"},
+                      {"sys/fs/cgroup/pods/pod:1/cpu.max", "125000 50000\n"},
+                      {"sys/fs/cgroup/pods/pod:1/app/cpu.max", "max 100000\n"}}),
+            2.5);
+  EXPECT_EQ(quota_in({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "50000 100000\n"}}),
+            0.5);
+}
+
+TEST(Machine, FindsAContainersQuotaOfVersion1AtTheMountPoint) {
+  EXPECT_EQ(quota_in({{"proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/1f\n0::/\n"},
+                      {"sys/fs/cgroup/cpu/other/cpu.cfs_quota_us", "100000\n"},
+                      {"sys/fs/cgroup/cpu/other/cpu.cfs_period_us", "100000\n"},
+                      {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "300000\n"},
+                      {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
+            3.0);
+}
+
+TEST(Machine, FindsNoQuotaWhereThereIsNone) {
+  EXPECT_EQ(quota_in({}), std::nullopt);
+  EXPECT_EQ(quota_in({{"proc/self/cgroup", "1:cpu:/\n0::/\n"},
+                      {"sys/fs/cgroup/cpu.max", "max 100000\n"},
+                      {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
+                      {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
+            std::nullopt);
+}
+
+TEST(Machine, ThreadsFollowTheAffinityMask) {
+  if (omp_get_num_places() > 0) GTEST_SKIP() << "OpenMP's places stand in for the mask";
+  std::jthread([] {
+    const std::vector<int> one{machine::allowed_cores().back()};
+    ASSERT_TRUE(machine::confine(pthread_self(), one));
+    EXPECT_EQ(machine::allowed_cores(), one);
+    EXPECT_EQ(available_threads(), 1);
+  }).join();
+}
+
+}  // namespace
+}  // namespace sprat::core_test

@@ -22,6 +22,9 @@ struct MoeOptions {
   Activation activation{};
   /// The routing weight multiplies each expert's input, and not its output.
   bool weight_on_input = false;
+  /// The share of a call's routes that are expected to name one of these experts, as on one rank
+  /// of several. It only guides the cost models.
+  double route_share = 1;
 };
 
 /// Which experts each token takes: two matrices [tokens, top_k] on the layer's device.

@@ -1,8 +1,15 @@
 #pragma once
 
+#include <cmath>
+
 #include "sprat/moe.h"
 
 namespace sprat {
+
+/// Among how many experts the routes are spread, of which a layer holds `held`.
+inline int64_t routed_experts(int64_t held, const MoeOptions& options) {
+  return std::llround(static_cast<double>(held) / options.route_share);
+}
 
 /// A layer's experts, packed for one device with one set of options: all that `Moe` knows of a
 /// device. `Moe` has checked every argument, and passes at least one token and one route.

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the layers call. Nothing else in this folder is included from outside it.
+// What the layers call. Only hybrid layers include anything else in this folder.
 
 #include <memory>
 #include <span>

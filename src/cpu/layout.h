@@ -32,6 +32,8 @@ struct HeaderFormat {
   int scale_bytes = 0;  ///< Of all rows; 0 where the row scales say it all.
   DType scale_type = DType::F32;
   bool has_zeros = false;
+
+  friend bool operator==(const HeaderFormat&, const HeaderFormat&) = default;
 };
 
 struct Layout {
@@ -45,6 +47,8 @@ struct Layout {
   int64_t columns = 0;     ///< Packed columns, a multiple of `kShortestRun`.
   int64_t runs_bytes = 0;  ///< Of all runs of a panel; its row scales follow.
   int64_t panel_bytes = 0;
+
+  friend bool operator==(const Layout&, const Layout&) = default;
 };
 
 }  // namespace sprat::cpu

@@ -113,19 +113,6 @@ void write_panel(const Layout& layout, const Band& band, std::span<const float> 
   std::memcpy(out + kSliceBytes, bias.data(), std::min<size_t>(bias.size_bytes(), kSliceBytes));
 }
 
-/// All of a packed weight but its memory.
-PackedWeight describe(const UnpackedWeight& source, const ColumnPlan& plan) {
-  const Segment& segment = source.segment;
-  PackedWeight weight;
-  weight.layout = choose_layout(segment, plan, !source.bias.empty());
-  weight.nbytes = weight.panels() * weight.layout.panel_bytes;
-  weight.input_columns = segment.columns();
-  weight.input_format = segment.input_format();
-  weight.input_scales.assign(segment.input_scales().begin(), segment.input_scales().end());
-  weight.source_columns = plan.source_columns;
-  return weight;
-}
-
 void place(std::span<PackedWeight> weights, const PackContext& context) {
   size_t bytes = 0;
   for (const PackedWeight& weight : weights) bytes += weight.nbytes;
@@ -140,13 +127,26 @@ void place(std::span<PackedWeight> weights, const PackContext& context) {
 
 }  // namespace
 
+PackedWeight describe(const UnpackedWeight& source, const ColumnPlan& plan) {
+  const Segment& segment = source.segment;
+  PackedWeight weight;
+  weight.layout = choose_layout(segment, plan, !source.bias.empty());
+  weight.nbytes = weight.panels() * weight.layout.panel_bytes;
+  weight.input_columns = segment.columns();
+  weight.input_format = segment.input_format();
+  weight.input_scales.assign(segment.input_scales().begin(), segment.input_scales().end());
+  weight.source_columns = plan.source_columns;
+  return weight;
+}
+
 std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
                                        const PackContext& context) {
   std::vector<ColumnPlan> plans(sources.size());
   std::vector<PackedWeight> weights(sources.size());
   context.executor->run(std::ssize(sources), [&](int64_t index) {
-    plans[index] = choose_plan(sources[index].segment);
-    weights[index] = describe(sources[index], plans[index]);
+    const UnpackedWeight& source = sources[index];
+    plans[index] = source.plan != nullptr ? *source.plan : choose_plan(source.segment);
+    weights[index] = describe(source, plans[index]);
   });
   place(weights, context);
 
@@ -157,7 +157,8 @@ std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
     Band band;
     const Range claim = share_of(panels, tasks, task);
     for (int64_t index = 0, ahead = 0; ahead < claim.end; ahead += weights[index++].panels()) {
-      const auto& [segment, bias] = sources[index];
+      const Segment& segment = sources[index].segment;
+      const std::span<const float> bias = sources[index].bias;
       const PackedWeight& weight = weights[index];
       const Range mine = part_within(claim, ahead, weight.panels());
       for (int64_t panel = mine.begin; panel < mine.end; ++panel) {

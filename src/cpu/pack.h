@@ -32,7 +32,12 @@ struct PackedWeight {
 struct UnpackedWeight {
   Segment segment;
   std::span<const float> bias;  ///< Empty, or a value for each row.
+  /// The plan of another device that the weight may move to; null for the CPU's own choice.
+  const ColumnPlan* plan = nullptr;
 };
+
+/// All of a packed weight but its memory.
+PackedWeight describe(const UnpackedWeight& source, const ColumnPlan& plan);
 
 /// Packs the weights end to end in one allocation. Each thread unpacks only a panel at a time.
 std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,

@@ -3,10 +3,16 @@
 #include <algorithm>
 
 #include "core/moe_checks.h"
+#include "core/text.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
 namespace sprat {
+namespace {
+
+constexpr double kLeastRouteShare = 1e-6;
+
+}  // namespace
 
 struct Moe::State {
   std::string name;
@@ -23,6 +29,10 @@ Moe::Moe(std::span<const Expert> experts, const MoeOptions& options, const PackC
   check_experts(experts, options.activation);
   auto state = std::make_shared<State>();
   state->name = layer_name(experts);
+  if (!(options.route_share >= kLeastRouteShare && options.route_share <= 1)) {
+    fail("{}: route_share is {}, needed {} to 1", state->name, options.route_share,
+         kLeastRouteShare);
+  }
   state->experts = std::ssize(experts);
   state->hidden_features = experts.front().up.columns();
   state->intermediate_features = experts.front().up.rows();

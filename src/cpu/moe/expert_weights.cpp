@@ -5,9 +5,8 @@
 #include "cpu/method.h"
 
 namespace sprat::cpu {
-namespace {
 
-std::vector<PackedWeight> pack_all(std::span<const Expert> experts, const PackContext& context) {
+std::vector<UnpackedWeight> unpacked_weights(std::span<const Expert> experts) {
   std::vector<UnpackedWeight> weights;
   const auto add = [&](const Weight& weight, std::span<const float> bias) {
     weights.push_back({std::move(Segment::split({&weight, 1}).front()), bias});
@@ -17,14 +16,12 @@ std::vector<PackedWeight> pack_all(std::span<const Expert> experts, const PackCo
     if (expert.gate) add(*expert.gate, expert.gate_bias);
     add(expert.down, expert.down_bias);
   }
-  return pack_weights(weights, context);
+  return weights;
 }
 
-}  // namespace
-
-ExpertWeights::ExpertWeights(std::span<const Expert> experts, const PackContext& context)
-    : projections_(experts.front().gate ? 3 : 2),
-      weights_(pack_all(experts, context)),
+ExpertWeights::ExpertWeights(std::vector<PackedWeight> weights, bool is_gated)
+    : projections_(is_gated ? 3 : 2),
+      weights_(std::move(weights)),
       common_(find_common()),
       declared_(find_sharing(true)),
       undeclared_(find_sharing(false)) {

@@ -21,10 +21,14 @@ enum class InputSource : uint8_t {
   Up,     ///< A gate reads those of its expert's up projection.
 };
 
+/// The experts' weights in the order of `Projection`, expert by expert.
+std::vector<UnpackedWeight> unpacked_weights(std::span<const Expert> experts);
+
 /// A layer's packed experts, and what follows from their formats alone.
 class ExpertWeights {
  public:
-  ExpertWeights(std::span<const Expert> experts, const PackContext& context);
+  /// `weights` are in the order of `unpacked_weights`.
+  ExpertWeights(std::vector<PackedWeight> weights, bool is_gated);
 
   int64_t count() const { return std::ssize(weights_) / projections_; }
   int64_t hidden() const { return common().input_columns; }

@@ -1,3 +1,5 @@
+#include "cpu/moe/layer.h"
+
 #include <algorithm>
 #include <utility>
 
@@ -17,10 +19,10 @@ constexpr int64_t kMostChunkTokens = 8192;
 
 class CpuExperts final : public PackedExperts {
  public:
-  CpuExperts(std::span<const Expert> experts, const MoeOptions& options, const PackContext& context)
-      : kernels_(choose_kernels()),
+  CpuExperts(const KernelSet& kernels, std::vector<PackedWeight> weights, const MoeOptions& options)
+      : kernels_(kernels),
         options_(options),
-        weights_(experts, context),
+        weights_(std::move(weights), options.activation.is_gated()),
         strides_(kernels_, weights_) {}
 
   size_t nbytes() const override {
@@ -64,13 +66,15 @@ class CpuExperts final : public PackedExperts {
   }
 
  private:
+  int64_t routed_experts() const { return sprat::routed_experts(weights_.count(), options_); }
+
   int64_t chunk_tokens(int64_t top_k) const {
-    return std::clamp(kChunkTokensPerExpert * weights_.count() / top_k, kLeastChunkTokens,
+    return std::clamp(kChunkTokensPerExpert * routed_experts() / top_k, kLeastChunkTokens,
                       kMostChunkTokens);
   }
 
   Methods methods_for(int64_t tokens, int64_t top_k, DType dtype) const {
-    const int64_t expert_tokens = ceil_div(tokens * top_k, weights_.count());
+    const int64_t expert_tokens = ceil_div(tokens * top_k, routed_experts());
     return {kernels_, weights_.choose_activations(options_.activations, expert_tokens),
             expert_tokens, dtype};
   }
@@ -83,9 +87,16 @@ class CpuExperts final : public PackedExperts {
 
 }  // namespace
 
+std::unique_ptr<PackedExperts> experts_over(const KernelSet& kernels,
+                                            std::vector<PackedWeight> weights,
+                                            const MoeOptions& options) {
+  return std::make_unique<CpuExperts>(kernels, std::move(weights), options);
+}
+
 std::unique_ptr<PackedExperts> pack_experts(std::span<const Expert> experts,
                                             const MoeOptions& options, const PackContext& context) {
-  return std::make_unique<CpuExperts>(experts, options, context);
+  const KernelSet& kernels = choose_kernels();
+  return experts_over(kernels, pack_weights(unpacked_weights(experts), context), options);
 }
 
 }  // namespace sprat::cpu

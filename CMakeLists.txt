@@ -13,6 +13,8 @@ option(SPRAT_CUDA "Build the CUDA kernels" ${have_nvcc})
 option(SPRAT_PYTHON "Build the Python extension" OFF)
 option(SPRAT_TESTS "Build the tests, examples and benchmarks" OFF)
 option(SPRAT_WERROR "Treat warnings as errors" OFF)
+option(SPRAT_FUZZ "Link the fuzzers among the tests to clang's libFuzzer" OFF)
+set(SPRAT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -45,6 +47,12 @@ target_compile_options(sprat_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SPRAT_WERROR}>>:-Werror>")
 
+if(SPRAT_SANITIZE)
+  target_compile_options(sprat_internal INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${SPRAT_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  target_link_options(sprat_internal INTERFACE -fsanitize=${SPRAT_SANITIZE})
+endif()
+
 add_library(sprat STATIC)
 add_library(sprat::sprat ALIAS sprat)
 target_include_directories(sprat PUBLIC include)
@@ -72,6 +80,7 @@ endif()
 if(SPRAT_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
   add_subdirectory(examples)
   if(SPRAT_CUDA)
     add_subdirectory(bench/cuda)

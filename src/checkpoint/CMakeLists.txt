@@ -9,6 +9,7 @@ sprat_component(checkpoint
   expert_config.cpp
   expert_layers.cpp
   expert_stack.cpp
+  folder.cpp
   json.cpp
   mapped_file.cpp
   module.cpp

@@ -41,15 +41,35 @@ void check_fit_for_host(const Tensor& tensor) {
   }
 }
 
+Draft read_plain(Module& module) {
+  Draft draft = take_plain(module);
+  draft.nbytes = module.peek("weight").nbytes();
+  return draft;
+}
+
+Outline outline_of(const Draft& draft) {
+  Outline outline{draft.rows, draft.columns, draft.scheme, draft.nbytes};
+  if (!is_plain(draft.scheme.code)) outline.scheme.scale_type = draft.scales.tensor.dtype;
+  return outline;
+}
+
+/// The projection's own share of what was read from a stack's module.
+Outline share_of(Outline outline, const ExpertStack& stack, Projection projection) {
+  const int64_t parts = stack.parts_with(projection);
+  outline.rows /= parts;
+  outline.nbytes /= parts;
+  return outline;
+}
+
 }  // namespace
 
-Catalog::Catalog(Recognition recognition, std::vector<Tensor> tensors)
+Catalog::Catalog(Recognition recognition, std::vector<Tensor> tensors, Faults faults)
     : recognition_(std::move(recognition)),
       model_{TensorTable(std::move(tensors)), recognition_.model},
       uses_(model_.tensors.all().size()) {
   const TensorTable& table = model_.tensors;
   recognize_undeclared(table, recognition_);
-  add_cache_scales();
+  faults.attempt([&] { add_cache_scales(); });
   std::set<std::string_view> stacks;
   std::set<std::string_view> modules;
   for (const Tensor& tensor : table.all()) {
@@ -62,17 +82,26 @@ Catalog::Catalog(Recognition recognition, std::vector<Tensor> tensors)
       modules.insert(parent);
     }
   }
-  for (const std::string_view name : stacks) add_stack(name);
-  for (const std::string_view name : modules) add_module(name);
+  Outlines found;
+  for (const std::string_view name : stacks) {
+    if (!faults.attempt([&] { add_stack(name, found); })) write_off(name);
+  }
+  for (const std::string_view name : modules) {
+    if (!faults.attempt([&] { add_module(name, found); })) write_off(name);
+  }
   for (const Tensor& tensor : table.all()) {
     const Use use = use_of(tensor);
-    if (use == Use::Unknown) check_fit_for_host(tensor);
+    if (use == Use::Unknown && !faults.attempt([&] { check_fit_for_host(tensor); })) continue;
     if (use != Use::Module && use != Use::CacheScale) host_tensors_.push_back(tensor.name);
   }
-  std::ranges::sort(modules_, natural_less);
   std::ranges::sort(host_tensors_, natural_less);
-  if (const auto twice = std::ranges::adjacent_find(modules_); twice != modules_.end()) {
-    fail("{}: this expert is stored both in a stack and on its own", *twice);
+  std::ranges::sort(found, natural_less, &Outlines::value_type::first);
+  for (auto& [name, outline] : found) {
+    if (!modules_.empty() && modules_.back() == name) {
+      fail("{}: this expert is stored both in a stack and on its own", name);
+    }
+    modules_.push_back(std::move(name));
+    outlines_.push_back(outline);
   }
 }
 
@@ -86,29 +115,36 @@ void Catalog::add_cache_scales() {
   if (!fp8) cache_scales_.clear();
 }
 
-void Catalog::add_module(std::string_view name) {
-  if (account_for(module_named(name))) modules_.emplace_back(name);
+void Catalog::add_module(std::string_view name, Outlines& found) {
+  tensors().of_module(text("{}.", name));  // Throws before too many are copied.
+  if (const auto outline = account_for(module_named(name))) found.emplace_back(name, *outline);
 }
 
-void Catalog::add_stack(std::string_view name) {
+void Catalog::add_stack(std::string_view name, Outlines& found) {
   const ExpertStack stack(model_, name);
   for (const Projection projection : stack.projections()) {
     // All experts have the same types and shapes, so one stands for the rest.
-    if (!account_for(stack.module(0, projection))) {
-      fail("{}: only a part of these stacked experts is quantized", name);
-    }
+    const std::optional<Outline> outline = account_for(stack.module(0, projection));
+    if (!outline) fail("{}: only a part of these stacked experts is quantized", name);
+    check_tensor_count(name, found.size() + stack.experts());
     for (int64_t expert = 0; expert < stack.experts(); ++expert) {
-      modules_.push_back(stack.module_name(expert, projection));
+      found.emplace_back(stack.module_name(expert, projection),
+                         share_of(*outline, stack, projection));
     }
   }
 }
 
-bool Catalog::account_for(Module module) {
-  const bool quantized = read(module).has_value();
+std::optional<Outline> Catalog::account_for(Module module) {
+  const std::optional<Draft> draft = read(module);
   for (const Module::Entry& entry : module.entries()) {
-    use_of(*entry.stored) = quantized ? Use::Module : Use::Host;
+    use_of(*entry.stored) = draft ? Use::Module : Use::Host;
   }
-  return quantized;
+  return draft ? std::optional(outline_of(*draft)) : std::nullopt;
+}
+
+void Catalog::write_off(std::string_view name) {
+  for (const Tensor& tensor : tensors().starting_with(text("{}.", name)))
+    use_of(tensor) = Use::Module;
 }
 
 std::optional<Draft> Catalog::read(Module& module) const {
@@ -159,14 +195,19 @@ Catalog::Location Catalog::locate(std::string_view name) const {
   fail("{}: the checkpoint has no module of this name with a weight", name);
 }
 
+Outline Catalog::outline(std::string_view name) const {
+  const auto found = std::ranges::lower_bound(modules_, name, natural_less);
+  if (found != modules_.end() && *found == name) return outlines_[found - modules_.begin()];
+  auto [module, stack, projection] = locate(name);
+  const Outline outline = outline_of(read_plain(module));
+  return stack ? share_of(outline, *stack, projection) : outline;
+}
+
 Weight Catalog::weight(std::string_view name) const {
   auto [module, stack, projection] = locate(name);
   std::optional<Draft> draft;
   if (is_quantized(name)) draft = read(module);
-  if (!draft) {
-    draft = take_plain(module);
-    draft->nbytes = module.peek("weight").nbytes();
-  }
+  if (!draft) draft = read_plain(module);
   draft->name = name;
   StoredWeight stored = std::move(*draft).finish();
   return stack ? stack->select(std::move(stored), projection) : Weight(std::move(stored));

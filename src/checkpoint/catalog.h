@@ -7,16 +7,27 @@
 
 #include "checkpoint/cache_scales.h"
 #include "checkpoint/expert_stack.h"
+#include "checkpoint/faults.h"
 #include "checkpoint/recognition.h"
 #include "sprat/checkpoint.h"
 
 namespace sprat::checkpoint {
 
+/// A weight as the config and the tensors' types and shapes describe it. Zero points and act-order
+/// are as declared, though the values may turn out not to use them.
+struct Outline {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Scheme scheme;
+  int64_t nbytes = 0;
+};
+
 /// Accounts for every tensor of a checkpoint: each is part of a quantized module, a cache scale, or
 /// left to the host.
 class Catalog {
  public:
-  Catalog(Recognition recognition, std::vector<Tensor> tensors);
+  /// A module whose fault is only noted is left out. Tensors need data only once it is asked for.
+  Catalog(Recognition recognition, std::vector<Tensor> tensors, Faults faults = {});
   Catalog(const Catalog&) = delete;
   Catalog& operator=(const Catalog&) = delete;
 
@@ -27,6 +38,7 @@ class Catalog {
   const std::vector<std::string>& host_tensors() const { return host_tensors_; }
 
   bool is_quantized(std::string_view name) const;
+  Outline outline(std::string_view name) const;
   Weight weight(std::string_view name) const;
   std::vector<float> bias(std::string_view name) const;
   std::optional<KvScales> kv_scales(std::string_view attention) const;
@@ -47,11 +59,16 @@ class Catalog {
     Projection projection = Projection::Down;
   };
 
+  using Outlines = std::vector<std::pair<std::string, Outline>>;
+
   void add_cache_scales();
-  void add_module(std::string_view name);
-  void add_stack(std::string_view name);
-  /// Reads a module to check it and records its tensors' use. Returns whether it is quantized.
-  bool account_for(Module module);
+  void add_module(std::string_view name, Outlines& found);
+  void add_stack(std::string_view name, Outlines& found);
+  /// Reads a module to check it and records its tensors' use. Returns nothing unless it is
+  /// quantized.
+  std::optional<Outline> account_for(Module module);
+  /// Keeps the tensors under a damaged module from being reported again, one by one.
+  void write_off(std::string_view name);
 
   Use& use_of(const Tensor& tensor) { return uses_[tensors().index_of(tensor)]; }
   Module module_named(std::string_view name) const;
@@ -63,6 +80,7 @@ class Catalog {
   std::vector<Use> uses_;  ///< For each tensor.
   CacheScales cache_scales_;
   std::vector<std::string> modules_;
+  std::vector<Outline> outlines_;  ///< For each module.
   std::vector<std::string> host_tensors_;
 };
 

@@ -41,10 +41,11 @@ struct Checkpoint::State {
 };
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder) {
-  const ConfigFiles files = ConfigFiles::read(folder);
+  const checkpoint::Folder source(folder);
+  const ConfigFiles files = ConfigFiles::read(source);
   // The format comes first: if it cannot run, there is no point in mending the files.
   Recognition recognition = recognize(files);
-  std::vector<Tensor> tensors = checkpoint::read_model_tensors(folder);
+  std::vector<Tensor> tensors = checkpoint::read_model_tensors(source);
   Mappings mappings;
   for (const Tensor& tensor : tensors) {
     mappings.insert(std::static_pointer_cast<const checkpoint::MappedFile>(tensor.owner));
@@ -55,13 +56,20 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder) {
 }
 
 Checkpoint::Checkpoint(std::string_view config, std::vector<Tensor> tensors,
-                       std::map<std::string, std::string> side_files)
-    : state_(std::make_shared<const State>(
-          config, recognize(ConfigFiles{std::string(config), std::move(side_files)}),
-          std::move(tensors))) {}
+                       std::map<std::string, std::string> side_files) {
+  for (const Tensor& tensor : tensors) {
+    if (tensor.data == nullptr && checkpoint::is_valid_shape(tensor.shape) &&
+        tensor.elements() > 0) {
+      fail("{}: the tensor has no data", tensor.name);
+    }
+  }
+  state_ = std::make_shared<const State>(
+      config, recognize(ConfigFiles{std::string(config), std::move(side_files)}),
+      std::move(tensors));
+}
 
 std::string Checkpoint::dialect_of(const std::filesystem::path& folder) {
-  return std::string(recognize(ConfigFiles::read(folder)).name());
+  return std::string(recognize(ConfigFiles::read(checkpoint::Folder(folder))).name());
 }
 
 const std::string& Checkpoint::dialect() const { return state_->dialect; }

@@ -130,6 +130,7 @@ void take_group_major_scales(Module& module, Draft& draft, std::string_view suff
 
 void take_group_index(Module& module, Draft& draft, std::string_view suffix, bool act_order) {
   if (!module.has(suffix) && (!act_order || draft.groups() == 1)) return;
+  draft.scheme.act_order = act_order && draft.groups() > 1;
   draft.deferred.emplace_back(
       [index = module.take(suffix, DType::I32, {draft.columns})](StoredWeight& weight) {
         weight.column_groups.resize(weight.columns);

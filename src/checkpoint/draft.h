@@ -13,7 +13,8 @@
 namespace sprat::checkpoint {
 
 /// A weight as far as types and shapes describe it. Opening a checkpoint stops there; the steps
-/// that read values run when the weight is asked for.
+/// that read values run when the weight is asked for. Until then the scheme's `zero_points` and
+/// `act_order` say what the config declares.
 struct Draft : StoredWeight {
   Draft(Code code, int64_t row_count, int64_t column_count);
 

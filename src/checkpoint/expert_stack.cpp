@@ -18,14 +18,14 @@ constexpr std::string_view kDown = "down_proj";
 
 bool has_matrices(const TensorTable& tensors, std::string_view stack, std::string_view leaf) {
   return std::ranges::any_of(
-      tensors.starting_with(text("{}.{}", stack, leaf)),
+      tensors.of_module(text("{}.{}", stack, leaf)),
       [&](const Tensor& tensor) { return ExpertStack::name_for(tensor) == stack; });
 }
 
 /// The tensor with a projection's codes: the one with its bare name, or else its largest.
 const Tensor& codes_of(const TensorTable& tensors, std::string_view stack, std::string_view leaf) {
   const std::string name = text("{}.{}", stack, leaf);
-  const std::span<const Tensor> found = tensors.starting_with(name);
+  const std::span<const Tensor> found = tensors.of_module(name);
   if (found.empty()) fail("{} is missing from these stacked experts", name);
   const Tensor& codes = found.front().name == name
                             ? found.front()
@@ -41,7 +41,7 @@ Tensor share_of(Tensor tensor, int64_t expert, int64_t experts) {
   if (tensor.elements() == 1) return tensor;
   if (tensor.shape[0] != experts) reject(tensor, text("a first axis of {} experts", experts));
   tensor.shape.erase(tensor.shape.begin());
-  tensor.data += expert * tensor.nbytes();
+  if (tensor.data != nullptr) tensor.data += expert * tensor.nbytes();
   tensor.name += text("[{}]", expert);
   return tensor;
 }
@@ -124,7 +124,7 @@ Module ExpertStack::module(int64_t expert, Projection projection) const {
 }
 
 Weight ExpertStack::select(StoredWeight weight, Projection projection) const {
-  if (projection == Projection::Down || !gated_) return Weight(std::move(weight));
+  if (parts_with(projection) == 1) return Weight(std::move(weight));
   const int64_t side = projection == Projection::Gate ? 0 : 1;
   const int64_t rows = weight.rows / 2;
   if (!interleaved_) {
@@ -151,7 +151,7 @@ Weight ExpertStack::select(StoredWeight weight, Projection projection) const {
 }
 
 std::vector<float> ExpertStack::select(std::vector<float> bias, Projection projection) const {
-  if (projection == Projection::Down || !gated_) return bias;
+  if (parts_with(projection) == 1) return bias;
   const int64_t side = projection == Projection::Gate ? 0 : 1;
   if (interleaved_) return alternate(bias, side);
   const int64_t rows = std::ssize(bias) / 2;

@@ -44,6 +44,11 @@ class ExpertStack {
   bool has(const ExpertName& part) const;
   std::string module_name(int64_t expert, Projection projection) const;
 
+  /// How many projections `module` holds the rows of.
+  int64_t parts_with(Projection projection) const {
+    return gated_ && projection != Projection::Down ? 2 : 1;
+  }
+
   /// For gate and for up, this holds the rows of both.
   Module module(int64_t expert, Projection projection) const;
 

@@ -83,8 +83,8 @@ struct Json::Document {
 /// Receives the parser's events.
 class Json::Builder {
  public:
-  Builder(Document& document, std::vector<Value> nulls)
-      : document_(document), nulls_(std::move(nulls)) {}
+  Builder(Document& document, std::vector<Value> nulls, size_t bytes)
+      : document_(document), nulls_(std::move(nulls)), bytes_(bytes) {}
 
   bool null() { return add(nulls_seen_ < nulls_.size() ? nulls_[nulls_seen_++] : Null{}); }
   bool boolean(bool value) { return add(value); }
@@ -105,8 +105,10 @@ class Json::Builder {
   bool end_object() { return close(); }
   bool end_array() { return close(); }
 
-  bool parse_error(size_t /*byte*/, const std::string& /*token*/,
-                   const std::exception& error) const {
+  bool parse_error(size_t byte, const std::string& /*token*/, const std::exception& error) const {
+    if (byte > bytes_ && !open_.empty()) {
+      fail("{}: the file is truncated: its JSON ends in the middle", document_.file);
+    }
     // Drops the library's error code, and its quotation of bytes that may not be text.
     std::string_view reason = error.what();
     reason = reason.substr(reason.find(' ') + 1);
@@ -149,19 +151,23 @@ class Json::Builder {
 
   Document& document_;
   std::vector<Value> nulls_;
+  size_t bytes_;
   size_t nulls_seen_ = 0;
   std::vector<uint32_t> open_;
   Span key_;
 };
 
+void Json::check_size(size_t bytes, std::string_view file) {
+  if (bytes > kMaxBytes)
+    fail("{}: found {} bytes of JSON, over the limit of {}", file, bytes, kMaxBytes);
+}
+
 Json Json::parse(std::string_view json, std::string file) {
-  if (json.size() > kMaxBytes) {
-    fail("{}: found {} bytes of JSON, over the limit of {}", file, json.size(), kMaxBytes);
-  }
+  check_size(json.size(), file);
   auto document = std::make_shared<Document>();
   document->file = std::move(file);
   StrictText strict = make_strict(json);
-  Builder builder(*document, std::move(strict.nulls));
+  Builder builder(*document, std::move(strict.nulls), strict.json.size());
   nlohmann::json::sax_parse(strict.json, &builder);
   Json root(std::move(document), 0);
   if (!root.is_object()) root.reject("an object");
@@ -188,15 +194,25 @@ bool Json::is_empty() const {
 Json Json::operator[](std::string_view key) const {
   if (*this && !is_object()) reject("an object");
   std::optional<uint32_t> found;
+  size_t keys = 0;
   for (uint32_t child = index_ + 1; child < node().end; child = document_->nodes[child].end) {
     if (document_->view(document_->nodes[child].key) == key) found = child;
+    if (++keys > kMaxKeys) fail("{} has more keys than the limit of {}", place(), kMaxKeys);
   }
   if (found) return {document_, *found};
   return {document_, index_, text("{}.{}", absent_keys_, key)};
 }
 
+size_t Json::size() const {
+  size_t count = 0;
+  for (uint32_t child = index_ + 1; child < node().end; child = document_->nodes[child].end)
+    ++count;
+  return count;
+}
+
 std::vector<Json> Json::children() const {
   std::vector<Json> children;
+  children.reserve(size());
   for (uint32_t child = index_ + 1; child < node().end; child = document_->nodes[child].end) {
     children.push_back({document_, child});
   }
@@ -255,7 +271,7 @@ std::string Json::place() const {
   for (uint32_t index = index_; index != 0; index = nodes[index].parent) {
     const uint32_t parent = nodes[index].parent;
     if (nodes[parent].get<Object>() != nullptr) {
-      path.insert(0, text(".{}", document_->view(nodes[index].key)));
+      path.insert(0, text(".{:.200}", document_->view(nodes[index].key)));
       continue;
     }
     int position = 0;
@@ -270,7 +286,7 @@ std::string Json::describe() const {
   if (const auto* value = node().get<int64_t>()) return text("{}", *value);
   if (const auto* value = node().get<double>()) return text("{}", *value);
   if (is_string()) return text("{:.200}", nlohmann::json(string()).dump());
-  if (is_list()) return text("a list of {}", children().size());
+  if (is_list()) return text("a list of {}", size());
   if (is_object()) return "an object";
   return absent_keys_.empty() ? "null" : "missing";
 }

@@ -13,9 +13,15 @@ namespace sprat::checkpoint {
 /// the file and the key.
 class Json {
  public:
-  static constexpr size_t kMaxBytes = 100'000'000;
-  static constexpr size_t kMaxValues = 16'000'000;
+  /// The index of 500,000 tensors has about 60 MB.
+  static constexpr size_t kMaxBytes = 256'000'000;
+  static constexpr size_t kMaxValues = 8'000'000;
   static constexpr size_t kMaxDepth = 64;
+  /// Of an object that is searched by key. One that is only listed may have any number.
+  static constexpr size_t kMaxKeys = 1024;
+
+  /// Throws if a file of this size is too large to parse.
+  static void check_size(size_t bytes, std::string_view file);
 
   /// Parses an object. Takes a byte order mark, and NaN and Infinity as Python writes them.
   static Json parse(std::string_view json, std::string file);
@@ -32,6 +38,8 @@ class Json {
   /// This value, or `other` if only that one is there.
   Json or_else(const Json& other) const { return *this || !other ? *this : other; }
 
+  /// The number of members or items.
+  size_t size() const;
   /// In file order; none if nothing is here.
   std::vector<Json> members() const;
   /// The same for a list. A lone value counts as a list of one.

@@ -35,17 +35,15 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   struct stat status{};
   if (file.value < 0 || fstat(file.value, &status) != 0) fail_to_read(path, errno);
   if (!S_ISREG(status.st_mode)) fail("{}: this is not a regular file", path.string());
-  if (status.st_size == 0) fail("{}: the file is empty", path.string());
   size_ = status.st_size;
+  if (size_ == 0) return;
   data_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.value, 0);
   if (data_ == MAP_FAILED) fail_to_read(path, errno);
-  if (bytes().starts_with("version https://git-lfs")) {
-    munmap(data_, size_);
-    fail("{}: found a Git LFS pointer in place of the file; run `git lfs pull`", path.string());
-  }
 }
 
-MappedFile::~MappedFile() { munmap(data_, size_); }
+MappedFile::~MappedFile() {
+  if (size_ != 0) munmap(data_, size_);
+}
 
 void MappedFile::release_pages() const { madvise(data_, size_, MADV_DONTNEED); }
 

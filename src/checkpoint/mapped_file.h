@@ -9,7 +9,7 @@ namespace sprat::checkpoint {
 /// shards.
 class MappedFile {
  public:
-  /// Follows symbolic links. Throws for anything but a regular file with content of its own.
+  /// Follows symbolic links. Throws for anything but a regular file.
   explicit MappedFile(const std::filesystem::path& path);
   ~MappedFile();
   MappedFile(const MappedFile&) = delete;

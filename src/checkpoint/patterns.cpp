@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdlib>
 #include <utility>
 
 #include "core/text.h"
@@ -46,6 +47,23 @@ std::string literal_of(std::string_view expression) {
   return literal;
 }
 
+/// PCRE2's own limit restarts at each place in the name and cannot be read back, so steps are
+/// counted here, at a callout before every item of a pattern.
+struct StepCounter {
+  /// Passing over this many characters in one item counts as a step.
+  static constexpr int64_t kCharactersPerStep = 16;
+
+  static int count(pcre2_callout_block* place, void* counter) {
+    auto& [left, position] = *static_cast<StepCounter*>(counter);
+    const auto next = static_cast<int64_t>(place->current_position);
+    left -= 1 + std::abs(next - std::exchange(position, next)) / kCharactersPerStep;
+    return left < 0 ? PCRE2_ERROR_MATCHLIMIT : 0;
+  }
+
+  int64_t& left;
+  int64_t position = 0;
+};
+
 }  // namespace
 
 class Patterns::Regex {
@@ -54,13 +72,24 @@ class Patterns::Regex {
     int error = 0;
     PCRE2_SIZE offset = 0;
     code_.reset(pcre2_compile(units_of(expression), expression.size(),
-                              anchor == Anchor::Start ? PCRE2_ANCHORED : 0, &error, &offset,
-                              nullptr));
+                              PCRE2_AUTO_CALLOUT | (anchor == Anchor::Start ? PCRE2_ANCHORED : 0),
+                              &error, &offset, nullptr));
     if (!code_) fail("{}: not a regular expression: {}", origin_.place(), message_of(error));
   }
 
-  bool matches(std::string_view name, pcre2_match_data* data, pcre2_match_context* limits) const {
-    const int result = pcre2_match(code_.get(), units_of(name), name.size(), 0, 0, data, limits);
+  bool matches(std::string_view name, pcre2_match_data* data, pcre2_match_context* context,
+               int64_t& steps_left) const {
+    StepCounter counter{--steps_left};
+    pcre2_set_callout(context, StepCounter::count, &counter);
+    const int result =
+        steps_left < 0 ? PCRE2_ERROR_MATCHLIMIT
+                       : pcre2_match(code_.get(), units_of(name), name.size(), 0, 0, data, context);
+    if (result == PCRE2_ERROR_MATCHLIMIT) {
+      fail(
+          "{}: gave up matching this pattern against {}; the limit is {} steps for a name and {} "
+          "for all",
+          origin_.place(), name, kMaxStepsPerName, kMaxSteps);
+    }
     if (result < 0 && result != PCRE2_ERROR_NOMATCH) {
       fail("{}: gave up matching this pattern against {}: {}", origin_.place(), name,
            message_of(result));
@@ -74,6 +103,7 @@ class Patterns::Regex {
 };
 
 void Patterns::add(std::string_view expression, const Json& origin) {
+  answers_.clear();
   const size_t index = regexes_.size();
   regexes_.push_back(std::make_shared<const Regex>(expression, anchor_, origin));
   const std::string literal = index < kShortList ? "" : literal_of(expression);
@@ -89,24 +119,41 @@ void Patterns::add(std::string_view expression, const Json& origin) {
 
 std::optional<size_t> Patterns::first_match(std::string_view name) const {
   if (regexes_.empty()) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  std::string key(name);
+  if (const auto known = answers_.find(key); known != answers_.end()) return known->second;
+  // Taken in advance, so that a search that gives up has paid too.
+  int64_t allowance = std::min(steps_left_, kMaxStepsPerName);
+  steps_left_ -= allowance;
+  const std::optional<size_t> answer = search(name, allowance);
+  steps_left_ += allowance;
+  return answers_[std::move(key)] = answer;
+}
+
+std::vector<size_t> Patterns::candidates_for(std::string_view name, int64_t& steps_left) const {
   std::vector<size_t> candidates = scanned_;
   std::string part;
   for (const size_t length : literal_lengths_) {
+    if (length > name.size()) break;
     for (size_t at = 0; at + length <= name.size(); ++at) {
+      steps_left -= 1 + static_cast<int64_t>(length) / StepCounter::kCharactersPerStep;
       const auto found = by_literal_.find(part.assign(name, at, length));
       if (found != by_literal_.end()) candidates.push_back(found->second);
     }
   }
-  std::ranges::sort(candidates);
+  if (candidates.size() > scanned_.size()) std::ranges::sort(candidates);
+  steps_left -= std::ssize(candidates) / StepCounter::kCharactersPerStep;
+  return candidates;
+}
 
+std::optional<size_t> Patterns::search(std::string_view name, int64_t& steps_left) const {
   const Owned<pcre2_match_data> data(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
-  const Owned<pcre2_match_context> limits(pcre2_match_context_create(nullptr),
-                                          pcre2_match_context_free);
-  if (!data || !limits) throw std::bad_alloc();
-  pcre2_set_match_limit(limits.get(), kMaxSteps / scanned_.size());
-  pcre2_set_heap_limit(limits.get(), /*KiB=*/16 * 1024);
-  for (const size_t index : candidates) {
-    if (regexes_[index]->matches(name, data.get(), limits.get())) return index;
+  const Owned<pcre2_match_context> context(pcre2_match_context_create(nullptr),
+                                           pcre2_match_context_free);
+  if (!data || !context) throw std::bad_alloc();
+  pcre2_set_heap_limit(context.get(), /*KiB=*/16 * 1024);
+  for (const size_t index : candidates_for(name, steps_left)) {
+    if (regexes_[index]->matches(name, data.get(), context.get(), steps_left)) return index;
   }
   return std::nullopt;
 }

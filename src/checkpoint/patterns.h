@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -19,19 +20,25 @@ class Patterns {
   enum class Anchor : uint8_t { Start, None };
 
   static constexpr size_t kMaxScanned = 1024;
-  /// Steps of matching for one name, which the patterns share equally.
-  static constexpr uint32_t kMaxSteps = 1'000'000;
+  /// A step is one item of a pattern tried at one place. An ordinary pattern takes under 100 a
+  /// name.
+  static constexpr int64_t kMaxStepsPerName = 1'000'000;
+  static constexpr int64_t kMaxSteps = 1'000'000'000;
 
   explicit Patterns(Anchor anchor) : anchor_(anchor) {}
 
   /// `origin` is named in errors.
   void add(std::string_view expression, const Json& origin);
 
-  /// Counts patterns in the order that they were added.
+  /// Counts patterns in the order that they were added. A name costs steps only the first time.
   std::optional<size_t> first_match(std::string_view name) const;
 
  private:
   class Regex;
+
+  /// The patterns that may match, in order.
+  std::vector<size_t> candidates_for(std::string_view name, int64_t& steps_left) const;
+  std::optional<size_t> search(std::string_view name, int64_t& steps_left) const;
 
   Anchor anchor_;
   std::vector<std::shared_ptr<const Regex>> regexes_;
@@ -40,6 +47,10 @@ class Patterns {
   std::unordered_map<std::string, size_t> by_literal_;
   std::set<size_t> literal_lengths_;
   std::vector<size_t> scanned_;
+
+  mutable std::mutex mutex_;
+  mutable std::unordered_map<std::string, std::optional<size_t>> answers_;
+  mutable int64_t steps_left_ = kMaxSteps;
 };
 
 }  // namespace sprat::checkpoint

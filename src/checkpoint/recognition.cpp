@@ -2,21 +2,14 @@
 
 #include <algorithm>
 
-#include "checkpoint/mapped_file.h"
 #include "core/text.h"
 
 namespace sprat::checkpoint {
 namespace {
 
-namespace fs = std::filesystem;
-
-std::string read_text(const fs::path& path) {
-  const MappedFile file(path);
-  if (file.bytes().size() > Json::kMaxBytes) {
-    fail("{}: found {} bytes of JSON, over the limit of {}", path.string(), file.bytes().size(),
-         Json::kMaxBytes);
-  }
-  return std::string(file.bytes());
+std::string read_text(const File& file) {
+  Json::check_size(file.size, file.path);
+  return std::string(file.bytes);
 }
 
 Json method_of(const Json& settings) {
@@ -61,15 +54,11 @@ std::vector<Json> find_settings(const ConfigFiles& files, const Json& config, co
 
 }  // namespace
 
-ConfigFiles ConfigFiles::read(const fs::path& folder) {
-  if (std::error_code error; !fs::is_directory(folder, error)) {
-    fail("{}: {}; needed a model's folder", folder.string(),
-         error ? error.message() : "this is a file");
-  }
-  ConfigFiles files{read_text(folder / "config.json"), {}, folder};
+ConfigFiles ConfigFiles::read(const Folder& folder) {
+  ConfigFiles files{read_text(folder.open("config.json")), {}, folder.path()};
   for (const Dialect& dialect : dialects()) {
     for (const std::string_view name : dialect.side_files) {
-      if (is_listed(folder / name)) files.side_files.emplace(name, read_text(folder / name));
+      if (folder.has(name)) files.side_files.emplace(name, read_text(folder.open(name)));
     }
   }
   return files;

@@ -6,13 +6,14 @@
 #include <string>
 
 #include "checkpoint/dialect.h"
+#include "checkpoint/folder.h"
 
 namespace sprat::checkpoint {
 
 /// The text of config.json and of the side files that dialects look in.
 struct ConfigFiles {
   /// Throws unless the folder has a config.json.
-  static ConfigFiles read(const std::filesystem::path& folder);
+  static ConfigFiles read(const Folder& folder);
 
   std::string config;
   std::map<std::string, std::string> side_files;

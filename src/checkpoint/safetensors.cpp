@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "checkpoint/json.h"
-#include "checkpoint/mapped_file.h"
 #include "checkpoint/tensor_table.h"
 #include "core/arithmetic.h"
 #include "core/text.h"
@@ -19,35 +18,41 @@ namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little, "tensors are used as they are stored");
 
-constexpr std::string_view kSingleFile = "model.safetensors";
-constexpr std::string_view kIndexFile = "model.safetensors.index.json";
 constexpr size_t kLengthBytes = 8;
 
+constexpr std::pair<std::string_view, DType> kTypeNames[] = {
+    {"F64", DType::F64},      {"F32", DType::F32},      {"F16", DType::F16},
+    {"BF16", DType::BF16},    {"F8_E4M3", DType::E4M3}, {"F8_E5M2", DType::E5M2},
+    {"F8_E8M0", DType::E8M0}, {"I64", DType::I64},      {"I32", DType::I32},
+    {"I16", DType::I16},      {"I8", DType::I8},        {"U64", DType::U64},
+    {"U32", DType::U32},      {"U16", DType::U16},      {"U8", DType::U8},
+    {"BOOL", DType::Bool}};
+
 DType parse_dtype(const Json& name) {
-  using enum DType;
-  constexpr std::pair<std::string_view, DType> kNames[] = {
-      {"F64", F64},      {"F32", F32},      {"F16", F16},      {"BF16", BF16},
-      {"F8_E4M3", E4M3}, {"F8_E5M2", E5M2}, {"F8_E8M0", E8M0}, {"I64", I64},
-      {"I32", I32},      {"I16", I16},      {"I8", I8},        {"U64", U64},
-      {"U32", U32},      {"U16", U16},      {"U8", U8},        {"BOOL", Bool}};
-  for (const auto& [spelling, dtype] : kNames) {
+  for (const auto& [spelling, dtype] : kTypeNames) {
     if (spelling == name.string()) return dtype;
   }
   name.reject("a type that sprat reads");
 }
 
 /// The JSON between the length that opens the file and the data.
-std::string_view header_of(std::string_view bytes, const std::string& file) {
+std::string_view header_of(const File& file) {
+  const std::string_view bytes = file.bytes;
   if (bytes.size() < kLengthBytes) {
-    fail("{}: the file is truncated: found {} bytes, too few for a header", file, bytes.size());
+    fail("{}: the file is truncated: found {} bytes, too few for a header", file.path,
+         bytes.size());
   }
   const auto length = load_unaligned<uint64_t>(bytes.data());
-  if (length > Json::kMaxBytes) {
-    fail("{}: not a safetensors file, or its header of {} bytes is over the limit of {}", file,
-         length, Json::kMaxBytes);
+  if (length == 0) {
+    fail("{}: the file starts with zeros, as an unfinished download may; needed a header",
+         file.path);
+  }
+  if (length > kMaxHeaderBytes) {
+    fail("{}: not a safetensors file, or its header of {} bytes is over the limit of {}", file.path,
+         length, kMaxHeaderBytes);
   }
   if (length > bytes.size() - kLengthBytes) {
-    fail("{}: the file is truncated: found {} bytes, needed {} for the header alone", file,
+    fail("{}: the file is truncated: found {} bytes, needed {} for the header alone", file.path,
          bytes.size(), length + kLengthBytes);
   }
   return bytes.substr(kLengthBytes, length);
@@ -62,16 +67,21 @@ Entry parse_entry(const Json& description) {
   Entry entry;
   Tensor& tensor = entry.tensor;
   tensor.name = description.key();
+  if (tensor.name.size() > kMaxNameBytes) {
+    fail("{}: found a name of {} bytes, over the limit of {}", description.place(),
+         tensor.name.size(), kMaxNameBytes);
+  }
   tensor.dtype = parse_dtype(description["dtype"]);
   const Json shape = description["shape"];
   if (!shape.is_list()) shape.reject("a list");
+  if (shape.size() > kMaxAxes) shape.reject(text("at most {} axes", kMaxAxes));
   for (const Json& extent : shape.items()) tensor.shape.push_back(extent.integer());
   if (!is_valid_shape(tensor.shape)) {
     fail("{}: {} is not a possible shape", description.place(), to_string(tensor.shape));
   }
   const Json offsets = description["data_offsets"];
+  if (!offsets.is_list() || offsets.size() != 2) offsets.reject("a list of 2");
   const std::vector<Json> ends = offsets.items();
-  if (ends.size() != 2) offsets.reject("a list of 2");
   entry.bytes = {ends[0].integer(), ends[1].integer()};
   if (entry.bytes.begin < 0 || entry.bytes.end < entry.bytes.begin ||
       entry.bytes.size() != tensor.nbytes()) {
@@ -112,50 +122,78 @@ bool stays_inside(std::string_view name) {
          std::ranges::none_of(path, [](const fs::path& part) { return part == ".."; });
 }
 
-std::vector<Tensor> read_shards(const fs::path& folder) {
-  const std::string index = (folder / kIndexFile).string();
-  const Json weight_map = Json::parse(MappedFile(index).bytes(), index)["weight_map"];
-  if (weight_map.is_empty()) weight_map.reject("the shard of each tensor");
-  std::unordered_map<std::string_view, std::string_view> shard_of;
-  std::map<std::string_view, std::vector<std::string_view>> names_in;
-  for (const Json& entry : weight_map.members()) {
-    auto& names = names_in[entry.string()];
-    if (names.empty() && !stays_inside(entry.string())) entry.reject("a file inside the folder");
-    names.push_back(entry.key());
-    shard_of[entry.key()] = entry.string();
+/// Which shard holds each tensor.
+class ShardIndex {
+ public:
+  explicit ShardIndex(const File& file)
+      : path_(file.path), weight_map_(Json::parse(file.bytes, path_)["weight_map"]) {
+    if (weight_map_.is_empty()) weight_map_.reject("the shard of each tensor");
+    check_tensor_count(path_, weight_map_.size());
+    shard_of_.reserve(weight_map_.size());
+    for (const Json& entry : weight_map_.members()) {
+      auto& names = names_in_[entry.string()];
+      if (names.empty() && !stays_inside(entry.string())) entry.reject("a file inside the folder");
+      if (names_in_.size() > kMaxShards) {
+        fail("{}: found more shards than the limit of {}", path_, kMaxShards);
+      }
+      names.push_back(entry.key());
+      shard_of_[entry.key()] = entry.string();
+    }
   }
-  std::vector<Tensor> tensors;
-  for (const auto& [shard, names] : names_in) {
-    const fs::path path = folder / shard;
-    if (!is_listed(path)) fail("{}: this shard is missing, and {} names it", path.string(), index);
-    const TensorTable stored(read_safetensors(path));
-    for (const std::string_view name : names) {
-      if (stored.find(name) == nullptr) {
-        fail("{}: {} is missing, and {} places it here", path.string(), name, index);
+
+  std::vector<Tensor> read(const Folder& folder, Faults faults) const {
+    std::vector<Tensor> tensors;
+    tensors.reserve(shard_of_.size());
+    size_t header_bytes = 0;
+    for (const auto& listed : names_in_) {
+      const std::string_view shard = listed.first;
+      faults.attempt([&] {
+        if (!folder.has(shard)) {
+          fail("{}: this shard is missing, and {} names it", (folder.path() / shard).string(),
+               path_);
+        }
+        const File file = folder.open(shard);
+        header_bytes += header_of(file).size();
+        if (header_bytes <= Json::kMaxBytes) add_shard(shard, file, tensors);
+      });
+      // One large file under many names would otherwise take any amount of time.
+      if (header_bytes > Json::kMaxBytes) {
+        fail("{}: the headers of its shards are over the limit of {} bytes in all", path_,
+             Json::kMaxBytes);
+      }
+      check_tensor_count(path_, tensors.size());
+    }
+    return tensors;
+  }
+
+ private:
+  void add_shard(std::string_view shard, const File& file, std::vector<Tensor>& tensors) const {
+    std::vector<Tensor> stored = read_safetensors(file);
+    for (const std::string_view name : names_in_.at(shard)) {
+      if (!std::ranges::binary_search(stored, name, std::less{}, &Tensor::name)) {
+        fail("{}: {} is missing, and {} places it here", file.path, name, path_);
       }
     }
-    for (const Tensor& tensor : stored.all()) {
+    for (Tensor& tensor : stored) {
       // The index settles which shard's copy counts. A tensor that it leaves out is kept.
-      const auto listed = shard_of.find(tensor.name);
-      if (listed == shard_of.end() || listed->second == shard) tensors.push_back(tensor);
+      const auto listed = shard_of_.find(tensor.name);
+      if (listed == shard_of_.end() || listed->second == shard)
+        tensors.push_back(std::move(tensor));
     }
   }
-  return tensors;
-}
+
+  std::string path_;
+  Json weight_map_;  ///< Holds the characters of the names below.
+  std::unordered_map<std::string_view, std::string_view> shard_of_;
+  std::map<std::string_view, std::vector<std::string_view>> names_in_;
+};
 
 /// AutoGPTQ names its file for the settings, as in gptq_model-4bit-128g.safetensors.
-std::vector<fs::path> auto_gptq_files(const fs::path& folder) {
-  std::vector<fs::path> files;
-  std::error_code error;
-  for (fs::directory_iterator file(folder, error), end; file != end; file.increment(error)) {
-    const std::string name = file->path().filename().string();
-    if (name.starts_with("gptq_model-") && name.ends_with(".safetensors"))
-      files.push_back(file->path());
-  }
-  return files;
+bool is_auto_gptqs(std::string_view name) {
+  return name.starts_with("gptq_model-") && name.ends_with(".safetensors");
 }
 
-[[noreturn]] void fail_without_weights(const fs::path& folder) {
+[[noreturn]] void fail_without_weights(const Folder& folder, std::span<const std::string> names) {
   constexpr std::pair<std::string_view, std::string_view> kHints[] = {
       {".safetensors", "rename it, or add an index that names it"},
       {".bin", "pickle files can run code, so convert them to safetensors"},
@@ -164,43 +202,55 @@ std::vector<fs::path> auto_gptq_files(const fs::path& folder) {
       {".gguf", "sprat does not read GGUF"}};
   const std::string needed = text("needed {} or {}", kSingleFile, kIndexFile);
   for (const auto& [extension, hint] : kHints) {
-    std::error_code error;
-    for (fs::directory_iterator file(folder, error), end; file != end; file.increment(error)) {
-      if (file->path().extension() != extension) continue;
-      fail("{}: found {}, {}; {}", folder.string(), file->path().filename().string(), needed, hint);
+    for (const std::string& name : names) {
+      if (!name.ends_with(extension)) continue;
+      fail("{}: found {}, {}; {}", folder.path().string(), name, needed, hint);
     }
   }
-  fail("{}: found no weights, {}", folder.string(), needed);
+  fail("{}: found no weights, {}", folder.path().string(), needed);
 }
 
 }  // namespace
 
-std::vector<Tensor> read_safetensors(const fs::path& path) {
-  const std::string file = path.string();
-  const auto mapping = std::make_shared<const MappedFile>(path);
-  const std::string_view header = header_of(mapping->bytes(), file);
-  const std::string_view data = mapping->bytes().substr(kLengthBytes + header.size());
+std::string_view safetensors_name(DType dtype) {
+  return std::ranges::find_if(kTypeNames, [&](const auto& name) { return name.second == dtype; })
+      ->first;
+}
+
+std::vector<Tensor> read_safetensors(const File& file) {
+  const std::string_view header = header_of(file);
+  const size_t data_start = kLengthBytes + header.size();
+  const Json descriptions = Json::parse(header, file.path);
+  check_tensor_count(file.path, descriptions.size());
   std::vector<Entry> entries;
-  for (const Json& description : Json::parse(header, file).members()) {
+  for (const Json& description : descriptions.members()) {
     if (description.key() != "__metadata__") entries.push_back(parse_entry(description));
   }
-  check_tiling(entries, std::ssize(data), file);
+  check_tiling(entries, static_cast<int64_t>(file.size - data_start), file.path);
   std::vector<Tensor> tensors;
   tensors.reserve(entries.size());
   for (auto& [tensor, bytes] : entries) {
-    tensor.data = reinterpret_cast<const std::byte*>(data.data()) + bytes.begin;
-    tensor.owner = mapping;
+    if (file.bytes.size() == file.size) {
+      tensor.data =
+          reinterpret_cast<const std::byte*>(file.bytes.data()) + data_start + bytes.begin;
+    }
+    tensor.owner = file.owner;
     tensors.push_back(std::move(tensor));
+  }
+  std::ranges::sort(tensors, {}, &Tensor::name);
+  if (const auto twice = std::ranges::adjacent_find(tensors, {}, &Tensor::name);
+      twice != tensors.end()) {
+    fail("{}: {}: found two tensors of this name", file.path, twice->name);
   }
   return tensors;
 }
 
-std::vector<Tensor> read_model_tensors(const fs::path& folder) {
-  if (is_listed(folder / kSingleFile)) return read_safetensors(folder / kSingleFile);
-  if (is_listed(folder / kIndexFile)) return read_shards(folder);
-  if (const auto files = auto_gptq_files(folder); files.size() == 1)
-    return read_safetensors(files.front());
-  fail_without_weights(folder);
+std::vector<Tensor> read_model_tensors(const Folder& folder, Faults faults) {
+  if (folder.has(kSingleFile)) return read_safetensors(folder.open(kSingleFile));
+  if (folder.has(kIndexFile)) return ShardIndex(folder.open(kIndexFile)).read(folder, faults);
+  const std::vector<std::string> names = folder.names();
+  if (std::ranges::count_if(names, is_auto_gptqs) != 1) fail_without_weights(folder, names);
+  return read_safetensors(folder.open(*std::ranges::find_if(names, is_auto_gptqs)));
 }
 
 }  // namespace sprat::checkpoint

@@ -1,17 +1,29 @@
 #pragma once
 
-#include <filesystem>
+#include <string_view>
 #include <vector>
 
+#include "checkpoint/faults.h"
+#include "checkpoint/folder.h"
 #include "sprat/tensor.h"
 
 namespace sprat::checkpoint {
 
-/// Maps a file and checks that its tensors tile its data exactly. Their `owner` is the
-/// `MappedFile`.
-std::vector<Tensor> read_safetensors(const std::filesystem::path& path);
+inline constexpr std::string_view kSingleFile = "model.safetensors";
+inline constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+
+/// The format's own limit.
+inline constexpr size_t kMaxHeaderBytes = 100'000'000;
+inline constexpr size_t kMaxShards = 16'384;
+
+/// What a header calls the type, such as "F8_E4M3".
+std::string_view safetensors_name(DType dtype);
+
+/// Checks that a file's tensors tile its data exactly. They are sorted by name and share its
+/// `owner`, and have no data if only its head is there.
+std::vector<Tensor> read_safetensors(const File& file);
 
 /// The tensors of a folder's model.safetensors, or else of the shards that its index names.
-std::vector<Tensor> read_model_tensors(const std::filesystem::path& folder);
+std::vector<Tensor> read_model_tensors(const Folder& folder, Faults faults = {});
 
 }  // namespace sprat::checkpoint

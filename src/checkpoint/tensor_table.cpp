@@ -16,7 +16,12 @@ bool is_digit(char character) { return character >= '0' && character <= '9'; }
 
 }  // namespace
 
+void check_tensor_count(std::string_view place, size_t count) {
+  if (count > kMaxTensors) fail("{}: found more tensors than the limit of {}", place, kMaxTensors);
+}
+
 bool is_valid_shape(std::span<const int64_t> shape) {
+  if (shape.size() > kMaxAxes) return false;
   int64_t product = 1;
   for (const int64_t extent : shape) {
     if (extent < 0 || extent > kMaxElements / product) return false;
@@ -42,6 +47,7 @@ bool natural_less(std::string_view a, std::string_view b) {
 }
 
 TensorTable::TensorTable(std::vector<Tensor> tensors) : tensors_(std::move(tensors)) {
+  check_tensor_count("the checkpoint", tensors_.size());
   std::ranges::sort(tensors_, {}, name_of);
   if (const auto twice = std::ranges::adjacent_find(tensors_, {}, name_of);
       twice != tensors_.end()) {
@@ -51,16 +57,27 @@ TensorTable::TensorTable(std::vector<Tensor> tensors) : tensors_(std::move(tenso
     if (!is_valid_shape(tensor.shape)) {
       fail("{}: {} is not a possible shape", tensor.name, to_string(tensor.shape));
     }
-    if (tensor.data == nullptr && tensor.elements() > 0) {
-      fail("{}: the tensor has no data", tensor.name);
+    if (tensor.name.size() > kMaxNameBytes) {
+      fail("{:.100}: found a name of {} bytes, over the limit of {}", tensor.name,
+           tensor.name.size(), kMaxNameBytes);
     }
   }
 }
 
 std::span<const Tensor> TensorTable::starting_with(std::string_view prefix) const {
-  return std::ranges::equal_range(tensors_, prefix, {}, [&](const Tensor& tensor) {
-    return name_of(tensor).substr(0, prefix.size());
-  });
+  const auto first = std::ranges::lower_bound(tensors_, prefix, {}, name_of);
+  return {first, std::partition_point(first, tensors_.end(), [&](const Tensor& tensor) {
+            return tensor.name.starts_with(prefix);
+          })};
+}
+
+std::span<const Tensor> TensorTable::of_module(std::string_view prefix) const {
+  const std::span<const Tensor> found = starting_with(prefix);
+  if (found.size() > kMaxModuleTensors) {
+    fail("{}*: found {} tensors in one module, over the limit of {}", prefix, found.size(),
+         kMaxModuleTensors);
+  }
+  return found;
 }
 
 const Tensor* TensorTable::find(std::string_view name) const {

@@ -8,6 +8,16 @@
 
 namespace sprat::checkpoint {
 
+/// Kimi-K3 has about 500,000 tensors, with names of about 100 bytes.
+inline constexpr size_t kMaxTensors = 2'000'000;
+inline constexpr size_t kMaxNameBytes = 512;
+inline constexpr size_t kMaxAxes = 16;
+/// Of one module, or one projection of stacked experts.
+inline constexpr size_t kMaxModuleTensors = 256;
+
+/// Throws if `count` is over `kMaxTensors`.
+void check_tensor_count(std::string_view place, size_t count);
+
 /// Whether the extents are not negative, and small enough that no size made from them overflows.
 bool is_valid_shape(std::span<const int64_t> shape);
 
@@ -27,11 +37,13 @@ bool natural_less(std::string_view a, std::string_view b);
 /// A checkpoint's tensors, sorted by name so that those of a module are adjacent.
 class TensorTable {
  public:
-  /// Throws for a duplicate name, an impossible shape or missing data.
+  /// Throws for a duplicate or overlong name, or an impossible shape.
   explicit TensorTable(std::vector<Tensor> tensors);
 
   std::span<const Tensor> all() const { return tensors_; }
   std::span<const Tensor> starting_with(std::string_view prefix) const;
+  /// The same, for a prefix that only one module's tensors have. Throws if they are too many.
+  std::span<const Tensor> of_module(std::string_view prefix) const;
   /// Null if there is none.
   const Tensor* find(std::string_view name) const;
   const Tensor* find(std::string_view module, std::string_view suffix) const;

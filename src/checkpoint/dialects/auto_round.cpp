@@ -51,7 +51,8 @@ class AutoRoundReader final : public Reader {
       if (packing_ == Packing::Awq && code != Code::Int4) setting("bits").reject("4 bits for AWQ");
       return GptqLayout{
           code, parse_group_size(setting("group_size")),
-          packing_ == Packing::GptqV2 ? GptqZeros::AsStored : GptqZeros::FieldMinusOne};
+          packing_ == Packing::GptqV2 ? GptqZeros::AsStored : GptqZeros::FieldMinusOne,
+          setting("sym").boolean(true)};
     };
     usual_ = layout_of(config.sources.front());
     for (const Json& rule : config["extra_config"].members()) {
@@ -67,8 +68,10 @@ class AutoRoundReader final : public Reader {
     const auto exact = exact_.find(module.name());
     const auto rule = exact != exact_.end() ? exact->second : patterns_.first_match(module.name());
     const GptqLayout& layout = rule ? overrides_[*rule] : usual_;
-    if (packing_ == Packing::Awq) return read_awq_gemm(module, layout.group_size);
-    return read_gptq(module, layout);
+    if (packing_ != Packing::Awq) return read_gptq(module, layout);
+    Draft draft = read_awq_gemm(module, layout.group_size);
+    draft.scheme.zero_points = !layout.symmetric;
+    return draft;
   }
 
  private:

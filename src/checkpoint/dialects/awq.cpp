@@ -41,7 +41,9 @@ class AwqReader final : public Reader {
   }
 
   std::optional<Draft> read(Module& module) const override {
-    return gemv_ ? read_awq_gemv(module, group_size_) : read_awq_gemm(module, group_size_);
+    Draft draft = gemv_ ? read_awq_gemv(module, group_size_) : read_awq_gemm(module, group_size_);
+    draft.scheme.zero_points = true;
+    return draft;
   }
 
  private:

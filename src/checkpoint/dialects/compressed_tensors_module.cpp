@@ -40,11 +40,23 @@ struct Fields {
   bool is_stream;
 };
 
-Draft take_packed_integers(Module& module, Code code) {
+/// For a header without its data: the most columns that the words and the scales allow.
+int64_t likely_columns(const Module& module, const Tensor& packed, const Arguments& weights) {
+  if (module.has("weight_g_idx")) return module.peek("weight_g_idx").elements();
+  const int64_t room = packed.shape[1] * 32 / weights.bits;
+  const std::vector<int64_t>& scales = module.peek("weight_scale").shape;
+  if (weights.block.columns == 0 || scales.size() != 2 || scales[1] > kMaxExtent) return room;
+  return std::min(room, scales[1] * weights.block.columns);
+}
+
+Draft take_packed_integers(Module& module, const Arguments& weights) {
+  const Code code = integer_code(weights.bits);
   const Tensor packed = module.take("weight_packed", DType::I32, {kAny, kAny});
   constexpr DType kIntegers[] = {DType::I64, DType::I32};
   const Tensor shape = module.take("weight_shape", kIntegers, {2});
   const auto extent = [&](int64_t axis) -> int64_t {
+    if (shape.data == nullptr)
+      return axis == 0 ? packed.shape[0] : likely_columns(module, packed, weights);
     return shape.dtype == DType::I64 ? load_unaligned<int64_t>(shape.data + 8 * axis)
                                      : load_unaligned<int32_t>(shape.data + 4 * axis);
   };
@@ -93,9 +105,8 @@ Draft take_weight(Module& module, const Arguments& weights) {
     return weights.bits == 4 ? take_codes(module, "weight_packed", DType::U8, Code::E2M1)
                              : take_codes(module, "weight", DType::E4M3, Code::E4M3);
   }
-  const Code code = integer_code(weights.bits);
-  return module.has("weight_packed") ? take_packed_integers(module, code)
-                                     : take_unpacked_integers(module, code);
+  return module.has("weight_packed") ? take_packed_integers(module, weights)
+                                     : take_unpacked_integers(module, integer_code(weights.bits));
 }
 
 void take_zero_points(Module& module, Draft& draft) {
@@ -169,6 +180,7 @@ Draft read_module(Module& module, const Group& group) {
   }
   if (!weights.symmetric || module.has("weight_zero_point", DType::I32)) {
     take_zero_points(module, draft);
+    draft.scheme.zero_points = !weights.symmetric;
   } else {
     take_idle_zero_point(module, draft, "weight_zero_point");
   }

@@ -141,9 +141,11 @@ class GptqReader final : public Reader {
   GptqLayout layout_of(const Declaration& config, const Json& overrides) const {
     const auto setting = [&](std::string_view key) { return overrides[key].or_else(config[key]); };
     const Code code = parse_bits(setting("bits"));
+    const bool symmetric = setting("sym").boolean(false);
     return {.code = code,
             .group_size = setting("group_size") ? parse_group_size(setting("group_size")) : 0,
-            .zeros = zeros_of(code, setting("sym").boolean(false)),
+            .zeros = zeros_of(code, symmetric),
+            .symmetric = symmetric,
             .act_order =
                 setting("desc_act").boolean(false) && !setting("static_groups").boolean(false)};
   }
@@ -181,6 +183,7 @@ Draft read_gptq(Module& module, const GptqLayout& layout) {
   draft.zeros = gptq_zeros(
       module.take("qzeros", DType::I32, {draft.groups(), ceil_div(draft.rows * bits, 32)}), bits,
       layout.zeros);
+  draft.scheme.zero_points = !layout.symmetric;
   return draft;
 }
 

@@ -17,6 +17,7 @@ struct GptqLayout {
   Code code = Code::Int4;
   int64_t group_size = 0;
   GptqZeros zeros = GptqZeros::AsStored;
+  bool symmetric = false;
   bool act_order = false;
 };
 

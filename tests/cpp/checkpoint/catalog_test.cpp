@@ -51,7 +51,7 @@ TEST(Catalog, EveryTensorOfAQuantizedModuleIsNeeded) {
     for (const auto& file : fs::directory_iterator(folder)) {
       sketch.side_files[file.path().filename()] = read_file(file);
     }
-    for (const Tensor& tensor : checkpoint::read_model_tensors(folder)) {
+    for (const Tensor& tensor : checkpoint::read_model_tensors(checkpoint::Folder(folder))) {
       sketch.tensors[tensor.name] = tensor;
     }
     const std::string module = whole.modules().front();

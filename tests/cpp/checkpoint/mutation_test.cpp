@@ -110,7 +110,7 @@ TEST_F(Mutation, OfFileHeaders) {
 TEST_F(Mutation, OfSettingsAndTensors) {
   for (const fs::path& folder : folders_in(kSamples)) {
     const std::string config = read_file(folder / "config.json");
-    const std::vector<Tensor> tensors = checkpoint::read_model_tensors(folder);
+    const std::vector<Tensor> tensors = checkpoint::read_model_tensors(checkpoint::Folder(folder));
     for (int round = 0; round < kRounds; ++round) {
       std::string changed_config = config;
       std::vector<Tensor> changed = tensors;

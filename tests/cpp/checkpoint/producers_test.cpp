@@ -33,7 +33,8 @@ void expect_producers_weights(const fs::path& parent) {
     const Checkpoint stored(folder);
     EXPECT_EQ(Checkpoint::dialect_of(folder), stored.dialect());
     std::vector<std::string> modules;
-    for (const Tensor& expected : checkpoint::read_safetensors(folder / "expected.safetensors")) {
+    for (const Tensor& expected :
+         checkpoint::read_safetensors(checkpoint::Folder(folder).open("expected.safetensors"))) {
       modules.push_back(expected.name.substr(0, expected.name.rfind('.')));
       const Weight weight = stored.weight(modules.back());
       ASSERT_THAT(expected.shape, testing::ElementsAre(weight.rows(), weight.columns()));

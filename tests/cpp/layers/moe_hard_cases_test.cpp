@@ -201,8 +201,8 @@ TEST_P(MoeHardCases, ProducersExpertsGiveTheResultOfTheirExpectedWeights) {
     SCOPED_TRACE(folder);
     const Checkpoint stored(folder);
     for (const std::string& prefix : stored.expert_layers()) {
-      const Checkpoint expected("{}",
-                                checkpoint::read_safetensors(folder / "expected.safetensors"));
+      const Checkpoint expected("{}", checkpoint::read_safetensors(
+                                          checkpoint::Folder(folder).open("expected.safetensors")));
       const auto [experts, activation, on_input] = stored.experts(prefix);
       std::vector<Expert> plain = experts;
       for (size_t i = 0; i < plain.size(); ++i) {

@@ -1,0 +1,17 @@
+# Without SPRAT_FUZZ the targets are only compiled, which keeps them in step with the readers.
+foreach(name safetensors config dialects)
+  if(NOT SPRAT_FUZZ)
+    add_library(${name}_fuzzer OBJECT ${name}.cpp)
+    target_link_libraries(${name}_fuzzer PRIVATE sprat_internal)
+    continue()
+  endif()
+  add_executable(${name}_fuzzer ${name}.cpp)
+  target_link_libraries(${name}_fuzzer PRIVATE sprat_core sprat_checkpoint sprat_internal)
+  target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+endforeach()
+
+if(SPRAT_FUZZ)
+  foreach(reader sprat_core sprat_checkpoint)
+    target_compile_options(${reader} PRIVATE -fsanitize=fuzzer-no-link)
+  endforeach()
+endif()

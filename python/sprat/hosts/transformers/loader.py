@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 from sprat import _core, devices
 from sprat.checkpoint import Checkpoint
 from sprat.errors import Error
+from sprat.hosts.policy import reason_to_keep
 from sprat.hosts.transformers import fp8_cache, routers
 from sprat.hosts.transformers.expert_plan import ExpertLayer, check_experts
 from sprat.hosts.transformers.host_experts import find_experts
 from sprat.hosts.transformers.host_model import load_host_model
 from sprat.hosts.transformers.plan import Layer, Plan
-from sprat.hosts.transformers.policy import reason_to_keep
 from sprat.hosts.transformers.skeleton import build_skeleton, checked_dtype
 from sprat.hosts.transformers.weights import experts_of, weight_of
 from sprat.hub import ModelFiles
@@ -149,7 +149,7 @@ class Loader:
         matrix = module.get_parameter("weight")
         reason, scheme = "as stored", None
         if self._scheme is not None:
-            kept = reason_to_keep(layer, self.skeleton)
+            kept = self._reason_to_keep(layer)
             reason, scheme = kept or "quantized at load", None if kept else self._scheme
 
         weight = weight_of(layer, matrix, checkpoint, scheme)
@@ -158,6 +158,12 @@ class Loader:
         model.set_submodule(layer.path, packed.eval())
         model.all_tied_weights_keys.pop(f"{layer.path}.weight", None)
         return LayerReport(weight.scheme, reason)
+
+    def _reason_to_keep(self, layer: Layer) -> str | None:
+        if self.skeleton.get_submodule(layer.path) is self.skeleton.get_output_embeddings():
+            return "output head"
+        hidden = getattr(self.skeleton.config.get_text_config(), "hidden_size", None)
+        return reason_to_keep(layer.path, layer.shape, hidden)
 
     def _replace_experts(
         self, model: PreTrainedModel, checkpoint: Checkpoint, layer: ExpertLayer

@@ -44,8 +44,8 @@ bool built_with_cuda();
 /// The number of visible GPUs: 0 without a GPU, a driver or CUDA kernels.
 int cuda_device_count();
 
-/// The kernels that layers built now on `device` use: "scalar", "avx2" or "avx512" on the CPU,
-/// "hopper" or "portable" on a GPU. Throws if sprat cannot run there.
+/// The kernels that layers built now on `device` use: a value of `SPRAT_ISA`, such as "avx512" or
+/// "amx", on the CPU, and "hopper" or "portable" on a GPU. Throws if sprat cannot run there.
 std::string kernel_path(Device device);
 
 }  // namespace sprat

@@ -57,9 +57,7 @@ class LinearSegment final : public PackedSegment {
   size_t nbytes() const override { return weight_.nbytes; }
 
   size_t workspace_bytes(int64_t tokens) const override {
-    // Fewer tokens can only be multiplied more widely, and fp32 inputs need the most room.
-    return std::max(workspace_for(method_for(1, DType::F32), tokens),
-                    workspace_for(method_for(tokens, DType::F32), tokens));
+    return workspace_for(widest_method(kernels_, weight_), tokens);
   }
 
   size_t workspace_bytes_for(const ConstMatrixView& x) const override {

@@ -39,13 +39,28 @@ SPRAT_INLINE void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// Prefetches a stream of weights into the second-level cache, a few lines at a time.
+struct ReadAhead {
+  uintptr_t next = 0;
+  uintptr_t end = UINTPTR_MAX;  ///< From here the stream goes on at `sequel`.
+  uintptr_t sequel = 0;
+
+  SPRAT_INLINE void fetch(int lines) {
+    if (next >= end) *this = {sequel + (next - end)};
+    for (; lines > 0; --lines, next += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);  // NOLINT(*-no-int-to-ptr)
+    }
+  }
+};
+
 /// A chunk is the part of a panel that stays in the first-level cache while tokens pass over it.
 SPRAT_INLINE constexpr int chunk_columns(Operand operand) {
   return operand == Operand::Int8 ? 2 * kLongestRun : kLongestRun;
 }
 
 /// A span is the columns whose products are summed in registers before any scale is applied. It
-/// lies in one run, and its inputs share a scale.
+/// lies in one run, and its inputs share a scale. One that covers several chunks has its terms in
+/// the last.
 struct SpanTerms {
   float scale;
   /// Minus the sum of the input codes, times the weights' zero point unless headers hold it.
@@ -73,7 +88,7 @@ enum class Encoding : uint8_t {
 struct InputPlan {
   Encoding encoding = Encoding::Float;
   int span = 0;
-  int block = 0;            ///< Columns that share a scale; a multiple of `span`.
+  int block = 0;            ///< Columns of a chunk that share a scale.
   int group_size = 0;       ///< Columns per given scale, for `Codes`.
   uint32_t zero = 0;        ///< The factor in `SpanTerms::offset`.
   bool interleave = false;  ///< Order each four columns 0, 2, 1, 3, as bytes widened in place are.
@@ -89,7 +104,7 @@ struct Records {
   int64_t tokens = 0;
 };
 
-/// A chunk of one panel, as stored or expanded to operands.
+/// Some columns of one panel, as stored or expanded to operands.
 struct Chunk {
   HeaderFormat format;
   const std::byte* header = nullptr;  ///< Of the first run, always as stored.
@@ -112,22 +127,60 @@ struct TileKernels {
   TileKernel for_tokens[kMostTileTokens + 1] = {};
 };
 
-/// The kernels for one code and one operand type.
+/// Decodes weights once, for many tokens. It writes slices of operands, with no gaps between runs,
+/// and prefetches `lines` for each slice that it reads.
+using Expander = void (*)(const Chunk& chunk, std::byte* operands, ReadAhead& ahead, int lines);
+
+/// A whole panel times a block of tokens.
+struct PanelProduct {
+  Chunk weights;  ///< As stored.
+  int column_bytes = 0;
+  int header_bytes = 0;
+  Expander expand = nullptr;  ///< Null where the codes already are operands.
+  bool expand_scales = false;
+  const std::byte* records = nullptr;
+  int64_t chunk_stride = 0;  ///< Bytes from a token's record to its next.
+  int tokens = 0;
+  ReadAhead ahead;  ///< Starts at the panel.
+};
+
+/// What a multiplier spends on one panel, in cycles of a core with two 512-bit multipliers. Only
+/// the costs of one path are ever compared.
+struct Cost {
+  float decode = 0;   ///< For each column.
+  float product = 0;  ///< For each column and token.
+  float span = 0;     ///< For each span and token.
+};
+
+/// Whether `Multiplier::expand` applies the weights' scales, so that runs no longer end spans.
+enum class Prescaling : uint8_t {
+  None,
+  Exact,    ///< Only for scales whose products with the codes fit a bf16.
+  Rounded,  ///< The products are rounded to bf16.
+};
+
+/// One way to multiply by one type of code. `encode` is null where a path lacks it.
 struct Multiplier {
+  Operand operand = Operand::F32;
   /// Writes token `token` of `records`. `row` is zero at index -1 and up to the packed width.
   void (*encode)(const InputPlan& plan, const float* row, const float* group_scales,
                  const Records& records, int64_t token) = nullptr;
-  TileKernels stored;  ///< Decode in registers.
-  /// Decodes a chunk once, for `expanded` to multiply by many tokens. It pays from `expand_from`
-  /// tokens on, and is null where the codes already are operands.
-  void (*expand)(const Chunk& chunk, std::byte* operands) = nullptr;
+  TileKernels stored;         ///< Decode in registers. There are none with prescaling.
+  Expander expand = nullptr;  ///< Null where the codes already are operands.
   TileKernels expanded;
-  int expand_from = 0;
-  bool expand_scales = false;  ///< `expand` applies the headers, and there is no `stored`.
-  int longest_span = 0;        ///< Longer sums could overflow.
-  uint32_t zero = 0;           ///< The operand of a weight of 0, without zero points.
-  float factor = 1;            ///< A code's value over its operand's.
+  int expand_from = 0;  ///< From how many tokens `expand` and `expanded` are faster than `stored`.
+  /// Adds to `sums` [tokens, `kPanelRows`] on a matrix unit. It takes the place of tile kernels.
+  void (*matrix)(const PanelProduct& product, float* sums) = nullptr;
+  Prescaling prescaling = Prescaling::None;
+  int longest_span = 0;
+  uint32_t zero = 0;  ///< The operand of a weight of 0, without zero points.
+  float factor = 1;   ///< A code's value over its operand's.
+  Cost cost;
 };
+
+/// What a matrix unit multiplies: codes as bytes, codes as bf16, or whole weights as bf16.
+enum class MatrixForm : uint8_t { Bytes, Codes, Prescaled };
+inline constexpr int kMatrixFormCount = static_cast<int>(MatrixForm::Prescaled) + 1;
 
 /// A token's way through one expert. One of its weights is 1.
 struct Route {
@@ -150,7 +203,8 @@ struct OutputTile {
 /// Everything that depends on the instruction set.
 struct KernelSet {
   const char* name = nullptr;
-  Multiplier multipliers[kCodeCount][kOperandCount] = {};  ///< `encode` is null if there is none.
+  Multiplier multipliers[kCodeCount][kOperandCount] = {};
+  Multiplier matrix_multipliers[kCodeCount][kMatrixFormCount] = {};
 
   /// Widens a token to fp32 and multiplies it by `factor`, then by `factors` unless that is null.
   void (*load_row)(const void* input, DType dtype, float factor, const float* factors,
@@ -176,7 +230,9 @@ struct KernelSet {
 // One for each file in isa/. Call one only if the CPU has its instructions.
 void add_scalar_kernels(KernelSet& set);
 void add_avx2_kernels(KernelSet& set);
+void add_avx_vnni_kernels(KernelSet& set);
 void add_avx512_kernels(KernelSet& set);
 void add_avx512_bf16_kernels(KernelSet& set);
+void add_amx_kernels(KernelSet& set);
 
 }  // namespace sprat::cpu

@@ -33,48 +33,70 @@ bool declares_bytes(const PackedWeight& weight) {
          !format.asymmetric && declared_span(weight) != 0;
 }
 
-const Multiplier& multiplier_of(const KernelSet& kernels, Code code, Operand operand) {
-  return kernels.multipliers[static_cast<int>(code)][static_cast<int>(operand)];
-}
-
-/// Whether to scale the weights of short runs, once, instead of each token's sums. The shorter the
-/// run, the fewer tokens it takes to pay. Weights are rounded only to the input's own type.
-bool scales_weights(const Layout& layout, int64_t tokens, DType dtype) {
+/// Weights are rounded only to the input's own type.
+bool may_prescale(const Layout& layout, Prescaling prescaling, DType dtype) {
+  if (layout.header.scale_bytes == 0) return false;
   const DType scale_type = layout.header.scale_type;
   const bool is_exact =
-      layout.code == Code::E2M1 && (scale_type == DType::E4M3 || scale_type == DType::E8M0);
-  return layout.run_length <= 2 * kShortestRun && tokens >= layout.run_length * 3 / 2 &&
-         (is_exact || dtype == DType::BF16);
+      scale_type == DType::E8M0 || (scale_type == DType::E4M3 && layout.code == Code::E2M1);
+  return is_exact || (prescaling == Prescaling::Rounded && dtype == DType::BF16);
 }
 
-Operand choose_operand(const KernelSet& kernels, const PackedWeight& weight,
-                       Activations activations, int64_t tokens, DType dtype) {
-  const Code code = weight.layout.code;
-  const auto prefer = [&](bool wanted, Operand narrow, Operand otherwise) {
-    return wanted && multiplier_of(kernels, code, narrow).encode != nullptr ? narrow : otherwise;
-  };
-  if (has_integer_operands(code)) {
-    if (activations == Activations::Wide) {
-      return prefer(scales_weights(weight.layout, tokens, dtype), Operand::BF16, Operand::Int16);
-    }
-    return prefer(activations == Activations::Int8 || declares_bytes(weight), Operand::Int8,
-                  Operand::Int16);
+/// Whether a multiplier keeps the accuracy that a call is owed.
+bool may_use(const Multiplier& multiplier, const PackedWeight& weight, Activations activations,
+             DType dtype) {
+  if (multiplier.encode == nullptr) return false;
+  const bool is_declared = activations == Activations::Declared;
+  if (multiplier.operand == Operand::Int8) {
+    return activations == Activations::Int8 || (is_declared && declares_bytes(weight));
+  }
+  if (multiplier.prescaling != Prescaling::None) {
+    return may_prescale(weight.layout, multiplier.prescaling, dtype);
   }
   // An unquantized layer never rounds its input.
-  const bool is_exact =
-      dtype == DType::BF16 && weight.input_scales.empty() && activations == Activations::Wide;
-  return prefer(is_exact || !is_plain(code), Operand::BF16, Operand::F32);
+  return multiplier.operand != Operand::BF16 || !is_plain(weight.layout.code) ||
+         (dtype == DType::BF16 && weight.input_scales.empty() && !is_declared);
 }
 
 Encoding choose_encoding(const PackedWeight& weight, Activations activations, Operand operand) {
-  if (activations == Activations::Int8) return Encoding::Int8;
   const bool integers = operand == Operand::Int8 || operand == Operand::Int16;
+  if (activations == Activations::Int8 && integers) return Encoding::Int8;
   const bool holds_codes =
       integers ? weight.input_format.type == InputFormat::Type::Int8 : operand == Operand::BF16;
   if (activations == Activations::Declared && holds_codes && declared_span(weight) != 0) {
     return Encoding::Codes;
   }
   return integers ? Encoding::Wide : Encoding::Float;
+}
+
+InputPlan plan_input(const PackedWeight& weight, Activations activations,
+                     const Multiplier& multiplier) {
+  const Layout& layout = weight.layout;
+  InputPlan input{
+      .encoding = choose_encoding(weight, activations, multiplier.operand),
+      .span = multiplier.longest_span,
+      .block = chunk_columns(multiplier.operand),
+      .zero = layout.header.has_zeros ? 1 : multiplier.zero,
+      .interleave = !is_plain(layout.code),
+      .columns = layout.columns,
+      .source_columns = weight.source_columns.empty() ? nullptr : weight.source_columns.data()};
+  int one_scale = kEndlessRun;
+  if (input.encoding == Encoding::Int8) one_scale = std::min(layout.run_length, kLongestRun);
+  if (input.encoding == Encoding::Codes) {
+    one_scale = declared_span(weight);
+    input.group_size = one_scale == kEndlessRun ? kEndlessRun : weight.input_format.group_size;
+  }
+  input.block = std::min(input.block, one_scale);
+  input.span = std::min(input.span, one_scale);
+  if (multiplier.prescaling == Prescaling::None)
+    input.span = std::min(input.span, layout.run_length);
+  return input;
+}
+
+/// For one column of a panel.
+float cost_of(const Cost& cost, int span, int64_t tokens) {
+  return cost.decode +
+         static_cast<float>(tokens) * (cost.product + cost.span / static_cast<float>(span));
 }
 
 }  // namespace
@@ -94,25 +116,20 @@ Activations choose_activations(const PackedWeight& weight, Activations requested
 
 Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activations activations,
                      int64_t tokens, DType dtype) {
-  const Layout& layout = weight.layout;
-  const Operand operand = choose_operand(kernels, weight, activations, tokens, dtype);
-  const Multiplier& multiplier = multiplier_of(kernels, layout.code, operand);
-  InputPlan input{
-      .encoding = choose_encoding(weight, activations, operand),
-      .block = chunk_columns(operand),
-      .zero = layout.header.has_zeros ? 1 : multiplier.zero,
-      .interleave = !is_plain(layout.code),
-      .columns = layout.columns,
-      .source_columns = weight.source_columns.empty() ? nullptr : weight.source_columns.data()};
-  if (input.encoding == Encoding::Int8) input.block = std::min(layout.run_length, kLongestRun);
-  if (input.encoding == Encoding::Codes) {
-    const int span = declared_span(weight);
-    input.block = std::min(input.block, span);
-    input.group_size = span == kEndlessRun ? kEndlessRun : weight.input_format.group_size;
-  }
-  input.span = std::min(input.block, multiplier.longest_span);
-  if (!multiplier.expand_scales) input.span = std::min(input.span, layout.run_length);
-  return {activations, operand, &kernels, &multiplier, input};
+  Method best;
+  float least = std::numeric_limits<float>::infinity();
+  const auto consider = [&](const Multiplier& multiplier) {
+    if (!may_use(multiplier, weight, activations, dtype)) return;
+    const InputPlan input = plan_input(weight, activations, multiplier);
+    const float cost = cost_of(multiplier.cost, input.span, tokens);
+    if (cost >= least) return;
+    least = cost;
+    best = {activations, multiplier.operand, &kernels, &multiplier, input};
+  };
+  const auto code = static_cast<int>(weight.layout.code);
+  std::ranges::for_each(kernels.multipliers[code], consider);
+  if (tokens > 1) std::ranges::for_each(kernels.matrix_multipliers[code], consider);
+  return best;
 }
 
 bool want_same_input(const PackedWeight& a, const PackedWeight& b, bool declared) {
@@ -127,8 +144,9 @@ bool want_same_input(const PackedWeight& a, const PackedWeight& b, bool declared
 
 std::string describe_product(const PackedWeight& weight, const Method& method) {
   constexpr std::array<std::string_view, kOperandCount> kNames = {"int8", "int16", "bf16", "fp32"};
-  return text("{} x {}", to_string(weight.layout.code),
-              kNames[static_cast<size_t>(method.operand)]);
+  return text("{} x {}{}", to_string(weight.layout.code),
+              kNames[static_cast<size_t>(method.operand)],
+              method.multiplier->matrix == nullptr ? "" : " matrices");
 }
 
 }  // namespace sprat::cpu

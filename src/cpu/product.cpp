@@ -46,7 +46,7 @@ Chunk first_chunk(const Layout& layout, const Method& method, const std::byte* p
 }
 
 Chunk expanded_chunk(Chunk chunk, const Method& method, const std::byte* operands, int share) {
-  if (method.multiplier->expand_scales) chunk.format = {};
+  if (method.multiplier->prescaling != Prescaling::None) chunk.format = {};
   chunk.words = operands;
   chunk.words_gap = 0;
   chunk.prefetch_step = ceil_div(share, terms_offset(method.operand) / kWordBytes);
@@ -96,6 +96,77 @@ uintptr_t follow_stream(uintptr_t ahead, int bytes, const std::byte* end, const 
   if (sequel == nullptr || ahead + bytes <= last) return ahead;
   for (; ahead < last; ahead += kCacheLine) prefetch_line(ahead);
   return reinterpret_cast<uintptr_t>(sequel) + (ahead - last);
+}
+
+void add_by_tiles(const PackedWeight& weight, const Method& method, int64_t panel,
+                  const Records& records, int64_t first_token, const OutputTile& out,
+                  const std::byte* sequel, float* sums) {
+  alignas(kCacheLine) std::array<std::byte, kLargestExpandedChunk> operands;
+  const Layout& layout = weight.layout;
+  const Multiplier& multiplier = *method.multiplier;
+  const bool expands = multiplier.expand != nullptr && out.tokens >= multiplier.expand_from;
+  const TileKernels& kernels = expands ? multiplier.expanded : multiplier.stored;
+  const Tiling tiling(kernels, out.tokens);
+  const int width = chunk_columns(method.operand);
+  const int stride = record_bytes(method.operand);
+  const int chunk_bytes =
+      width * layout.column_bytes + width / layout.run_length * layout.header_bytes;
+  // The first tile reads a whole chunk, so several tiles share out the fetching of the next one.
+  const int distance = tiling.tiles == 1 ? kPrefetchDistance : chunk_bytes + kPrefetchDistance / 2;
+  const int share = chunk_bytes / tiling.tiles;
+
+  const std::byte* start = weight.panel(panel);
+  Chunk stored = first_chunk(layout, method, start, share);
+  Chunk expanded = expanded_chunk(stored, method, operands.data(), share);
+  const Chunk& chunk = expands ? expanded : stored;
+  int64_t at = first_token;
+  for (int64_t column = 0; column < layout.columns; column += width, at += records.tokens) {
+    stored.columns = static_cast<int>(std::min<int64_t>(width, layout.columns - column));
+    if (expands) {
+      ReadAhead none;
+      multiplier.expand(stored, operands.data(), none, 0);
+      expanded.columns = stored.columns;
+      expanded.header = stored.header;
+    }
+    const uintptr_t ahead = follow_stream(reinterpret_cast<uintptr_t>(stored.words) + distance,
+                                          chunk_bytes, weight.panel(panel + 1), sequel);
+    multiply_tiles(kernels, tiling, chunk, records.values + at * stride, stride, sums, ahead, share,
+                   column == 0 ? &out : nullptr);
+    if (records.has_residual != nullptr) {
+      multiply_residuals(kernels, chunk, records.has_residual + at, out.tokens,
+                         records.residuals + at * stride, stride, sums);
+    }
+    stored.words += chunk_bytes;
+    if (layout.run_length != kEndlessRun) stored.header += chunk_bytes;
+  }
+
+  // No tile reads the row scales and bias, so their share of the stream is still to prefetch.
+  const auto trailer = reinterpret_cast<uintptr_t>(start + layout.runs_bytes);
+  prefetch_bytes(follow_stream(trailer + distance, 0, weight.panel(panel + 1), sequel),
+                 layout.panel_bytes - layout.runs_bytes + layout.header_bytes);
+}
+
+void add_by_matrices(const PackedWeight& weight, const Method& method, int64_t panel,
+                     const Records& records, int64_t first_token, const OutputTile& out,
+                     const std::byte* sequel, float* sums) {
+  const Layout& layout = weight.layout;
+  const Multiplier& multiplier = *method.multiplier;
+  const int stride = record_bytes(method.operand);
+  PanelProduct product{.weights = first_chunk(layout, method, weight.panel(panel), 0),
+                       .column_bytes = layout.column_bytes,
+                       .header_bytes = layout.header_bytes,
+                       .expand = multiplier.expand,
+                       .expand_scales = multiplier.prescaling != Prescaling::None,
+                       .records = records.values + first_token * stride,
+                       .chunk_stride = records.tokens * stride,
+                       .tokens = out.tokens,
+                       .ahead = {reinterpret_cast<uintptr_t>(weight.panel(panel))}};
+  product.weights.columns = static_cast<int>(layout.columns);
+  if (sequel != nullptr) {
+    product.ahead.end = reinterpret_cast<uintptr_t>(weight.panel(panel + 1));
+    product.ahead.sequel = reinterpret_cast<uintptr_t>(sequel);
+  }
+  multiplier.matrix(product, sums);
 }
 
 }  // namespace
@@ -163,53 +234,12 @@ void multiply_panel(const PackedWeight& weight, const Method& method, int64_t pa
                     const Records& records, int64_t first_token, const OutputTile& out,
                     const std::byte* sequel) {
   alignas(kCacheLine) std::array<float, size_t{kMostBlockTokens} * kPanelRows> sums;
-  alignas(kCacheLine) std::array<std::byte, kLargestExpandedChunk> operands;
   std::fill_n(sums.begin(), out.tokens * kPanelRows, 0.0F);
-
+  const auto add = method.multiplier->matrix == nullptr ? add_by_tiles : add_by_matrices;
+  add(weight, method, panel, records, first_token, out, sequel, sums.data());
   const Layout& layout = weight.layout;
-  const Multiplier& multiplier = *method.multiplier;
-  const bool expands = multiplier.expand != nullptr && out.tokens >= multiplier.expand_from;
-  const TileKernels& kernels = expands ? multiplier.expanded : multiplier.stored;
-  const Tiling tiling(kernels, out.tokens);
-  const int width = chunk_columns(method.operand);
-  const int stride = record_bytes(method.operand);
-  const int chunk_bytes =
-      width * layout.column_bytes + width / layout.run_length * layout.header_bytes;
-  // The first tile reads a whole chunk, so several tiles share out the fetching of the next one.
-  const int distance = tiling.tiles == 1 ? kPrefetchDistance : chunk_bytes + kPrefetchDistance / 2;
-  const int share = chunk_bytes / tiling.tiles;
-
-  const std::byte* start = weight.panel(panel);
-  Chunk stored = first_chunk(layout, method, start, share);
-  Chunk expanded = expanded_chunk(stored, method, operands.data(), share);
-  const Chunk& chunk = expands ? expanded : stored;
-  int64_t at = first_token;
-  for (int64_t column = 0; column < layout.columns; column += width, at += records.tokens) {
-    stored.columns = static_cast<int>(std::min<int64_t>(width, layout.columns - column));
-    if (expands) {
-      multiplier.expand(stored, operands.data());
-      expanded.columns = stored.columns;
-      expanded.header = stored.header;
-    }
-    const uintptr_t ahead = follow_stream(reinterpret_cast<uintptr_t>(stored.words) + distance,
-                                          chunk_bytes, weight.panel(panel + 1), sequel);
-    multiply_tiles(kernels, tiling, chunk, records.values + at * stride, stride, sums.data(), ahead,
-                   share, column == 0 ? &out : nullptr);
-    if (records.has_residual != nullptr) {
-      multiply_residuals(kernels, chunk, records.has_residual + at, out.tokens,
-                         records.residuals + at * stride, stride, sums.data());
-    }
-    stored.words += chunk_bytes;
-    if (layout.run_length != kEndlessRun) stored.header += chunk_bytes;
-  }
-
-  // No tile reads the row scales and bias, so their share of the stream is still to prefetch.
-  const auto trailer = reinterpret_cast<uintptr_t>(start + layout.runs_bytes);
-  prefetch_bytes(follow_stream(trailer + distance, 0, weight.panel(panel + 1), sequel),
-                 layout.panel_bytes - layout.runs_bytes + layout.header_bytes);
-
-  const auto* row_scales = reinterpret_cast<const float*>(start + layout.runs_bytes);
-  method.kernels->store(sums.data(), multiplier.factor, row_scales,
+  const auto* row_scales = reinterpret_cast<const float*>(weight.panel(panel) + layout.runs_bytes);
+  method.kernels->store(sums.data(), method.multiplier->factor, row_scales,
                         layout.has_bias ? row_scales + kPanelRows : nullptr, out);
 }
 

@@ -1,6 +1,15 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_library(amx_model STATIC support/amx_model.cpp)
+  get_source_file_property(flags ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512_bf16.cpp
+    TARGET_DIRECTORY sprat_cpu COMPILE_OPTIONS)
+  target_compile_options(amx_model PRIVATE ${flags})
+  target_link_libraries(amx_model PRIVATE sprat_internal)
+  link_libraries(amx_model)
+endif()
+
 # One executable per folder, compiled as a single unit because gtest's headers dominate its build.
 function(sprat_test name)
   add_executable(${name}_test ${ARGN})

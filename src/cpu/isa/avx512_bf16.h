@@ -28,6 +28,11 @@ struct Avx512Bf16 : Avx512 {
     return _mm512_permutexvar_ps(raw(indices), load_unaligned<__m512>(table));
   }
 
+  /// Replaces each half of a lane by the table's entry for its low five bits.
+  SPRAT_INLINE static Words look_up_halves(const uint16_t* table, Words indices) {
+    return words(_mm512_permutexvar_epi16(raw(indices), load_unaligned<__m512i>(table)));
+  }
+
   /// Replaces each byte by the table's entry for its low seven bits.
   SPRAT_INLINE static Words look_up_128(const uint8_t* table, Words indices) {
     return words(_mm512_permutex2var_epi8(load_unaligned<__m512i>(table), raw(indices),

@@ -14,6 +14,24 @@ namespace sprat::cpu {
 inline constexpr int kExpandCheapFrom = 33;
 inline constexpr int kExpandCostlyFrom = 7;
 
+inline constexpr float kE2m1Values[16] = {0, 0.5,  1,  1.5,  2,  3,  4,  6,
+                                          0, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+/// The lowest bit of a column in a word of 4-bit codes.
+SPRAT_INLINE constexpr int nibble_shift(int column) { return column % 4 * 8 + column / 4 * 4; }
+
+/// For `look_up_halves`. Its values must fit a bf16.
+struct Bf16Table {
+  template <class ValueOf>
+  consteval explicit Bf16Table(ValueOf value_of) {
+    for (int index = 0; index < 32; ++index) {
+      entries[index] = static_cast<uint16_t>(__builtin_bit_cast(uint32_t, value_of(index)) >> 16);
+    }
+  }
+
+  uint16_t entries[32] = {};
+};
+
 /// Words that are operands already.
 template <class Isa, Operand kOperand>
 struct Verbatim {
@@ -96,6 +114,16 @@ struct PlainDecoder : FloatCodes<32 / bits_of(kCode)> {
       return reinterpret_cast<Words>(Isa::widen_f16(Isa::sort_halves(words), index));
     if constexpr (kCode == Code::F32 || kOperand == Operand::BF16) return words;
     return index == 0 ? words << 16 : words & 0xFFFF0000;
+  }
+};
+
+template <class Isa>
+struct E2m1ToBf16 : FloatCodes<8> {
+  using Words = typename Isa::Words;
+  static constexpr Bf16Table kTable{[](int index) { return kE2m1Values[index % 16]; }};
+
+  SPRAT_INLINE static Words part(Words words, int index) {
+    return Isa::look_up_halves(kTable.entries, words >> nibble_shift(index / 2 * 4 + index % 2));
   }
 };
 

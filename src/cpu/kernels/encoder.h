@@ -22,10 +22,10 @@ class Encoder {
         for (int k = 0; k < count; ++k) buffer[k] = row[plan.source_columns[first + k]];
         values = buffer;
       }
-      std::byte* record = records.values + at * record_bytes(kOperand);
+      std::byte* record = records.values + at * kRecordBytes;
       if constexpr (kOperand == Operand::Int16) {
         if (plan.encoding == Encoding::Wide) {
-          std::byte* residual = records.residuals + at * record_bytes(kOperand);
+          std::byte* residual = records.residuals + at * kRecordBytes;
           records.has_residual[at] = write_wide(plan, values, count, buffer, record, residual);
           continue;
         }
@@ -40,6 +40,9 @@ class Encoder {
         }
         write(plan, values, begin, end, step, record);
       }
+      if ((first & (plan.span - 1)) != 0) {  // The span began in an earlier chunk.
+        terms_of(record)->offset += terms_of(record - records.tokens * kRecordBytes)->offset;
+      }
     }
   }
 
@@ -48,6 +51,7 @@ class Encoder {
   using Floats = typename Isa::Floats;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kChunk = chunk_columns(kOperand);
+  static constexpr int64_t kRecordBytes = record_bytes(kOperand);
   static constexpr uint32_t kInfinityBits = Rows<Isa>::kInfinityBits;
   /// Adding this rounds a small float to an integer, which then fills its low bits.
   static constexpr float kRounder = 0x1.8p23F;
@@ -57,6 +61,10 @@ class Encoder {
     float size;
     float inverse;
   };
+
+  SPRAT_INLINE static SpanTerms* terms_of(std::byte* record) {
+    return reinterpret_cast<SpanTerms*>(record + terms_offset(kOperand));
+  }
 
   SPRAT_INLINE static uint32_t largest_bits(const float* values, int count) {
     Words largest{};
@@ -120,8 +128,7 @@ class Encoder {
                                  Step step, std::byte* record) {
     const int span = plan.span;
     const bool interleave = kOperand != Operand::Int8 && plan.interleave;
-    auto* terms = reinterpret_cast<SpanTerms*>(record + terms_offset(kOperand)) +
-                  (begin >> __builtin_ctz(span));
+    SpanTerms* terms = terms_of(record) + (begin >> __builtin_ctz(span));
     for (int k = begin; k < end; ++terms) {
       Words sum{};
       for (const int span_end = smaller(k + span, end); k < span_end; k += kLanes) {

@@ -26,6 +26,8 @@ void add_tiles(TileKernels& tiles) {
 template <class Isa, Operand kOperand>
 Multiplier& start_multiplier(KernelSet& set, Code code) {
   Multiplier& multiplier = set.multipliers[static_cast<int>(code)][static_cast<int>(kOperand)];
+  multiplier.operand = kOperand;
+  multiplier.cost = {.product = 0.5F * operand_bytes(kOperand), .span = 6};
   multiplier.encode = Encoder<Isa, kOperand>::encode;
   multiplier.longest_span = chunk_columns(kOperand);
   add_tiles<Isa, kOperand, Verbatim<Isa, kOperand>, Isa::kTileTokens>(multiplier.expanded);
@@ -41,7 +43,8 @@ Multiplier& add_multiplier(KernelSet& set) {
     multiplier.stored = multiplier.expanded;
   } else {
     add_tiles<Isa, kOperand, Decoder, Isa::kDecodingTokens>(multiplier.stored);
-    multiplier.expand = expand<Isa, kOperand, Decoder>;
+    multiplier.expand = expand<Isa, kOperand, Unscaled<Isa, Decoder>>;
+    multiplier.cost.decode = 1;
     // With few registers, decoding spills them, so it is never cheap for long.
     multiplier.expand_from = Decoder::kExpandFrom;
     if (Isa::kRegisters <= 16)
@@ -50,11 +53,12 @@ Multiplier& add_multiplier(KernelSet& set) {
   return multiplier;
 }
 
-template <class Isa, Code kCode, class Values>
-void add_scaled_multiplier(KernelSet& set) {
+template <class Isa, Code kCode, class Values, Prescaling kPrescaling>
+void add_prescaled_multiplier(KernelSet& set) {
   Multiplier& multiplier = start_multiplier<Isa, Operand::BF16>(set, kCode);
-  multiplier.expand = expand_scaled<Isa, Values>;
-  multiplier.expand_scales = true;
+  multiplier.expand = expand<Isa, Operand::BF16, ThroughFloats<Isa, Values, kPrescaling>>;
+  multiplier.prescaling = kPrescaling;
+  multiplier.cost.decode = 8;
 }
 
 template <class Isa, Code kCode, class Bytes>
@@ -68,6 +72,16 @@ void add_integer_multipliers(KernelSet& set) {
   }
 }
 
+/// What integer dot products add to a path, or replace in it.
+template <class Isa>
+void add_integer_kernels(KernelSet& set) {
+  set.name = Isa::kName;
+  add_integer_multipliers<Isa, Code::Int4, Int4Bytes<Isa>>(set);
+  add_integer_multipliers<Isa, Code::Int8, Int8Bytes<Isa>>(set);
+  add_integer_multipliers<Isa, Code::E2M1, E2m1Bytes<Isa>>(set);
+  set.spin_integers = spin<Isa, (Isa::kByteColumns != 0 ? Operand::Int8 : Operand::Int16)>;
+}
+
 template <class Isa, Code kCode, Operand kOperand>
 void add_plain_multiplier(KernelSet& set) {
   add_multiplier<Isa, kCode, kOperand, PlainDecoder<Isa, kCode, kOperand>>(set);
@@ -76,10 +90,7 @@ void add_plain_multiplier(KernelSet& set) {
 /// Everything that a path needs.
 template <class Isa>
 void add_kernels(KernelSet& set) {
-  set.name = Isa::kName;
-  add_integer_multipliers<Isa, Code::Int4, Int4Bytes<Isa>>(set);
-  add_integer_multipliers<Isa, Code::Int8, Int8Bytes<Isa>>(set);
-  add_integer_multipliers<Isa, Code::E2M1, E2m1Bytes<Isa>>(set);
+  add_integer_kernels<Isa>(set);
   add_multiplier<Isa, Code::E4M3, Operand::F32, E4m3ToF32<Isa>>(set);
   add_plain_multiplier<Isa, Code::BF16, Operand::F32>(set);
   add_plain_multiplier<Isa, Code::F16, Operand::F32>(set);
@@ -89,7 +100,6 @@ void add_kernels(KernelSet& set) {
   set.store = Rows<Isa>::store;
   set.activate_row = activate_row<Isa>;
   set.read_memory = read_memory<Isa>;
-  set.spin_integers = spin < Isa, Isa::kByteColumns != 0 ? Operand::Int8 : Operand::Int16 > ;
   set.spin_floats = spin<Isa, Operand::F32>;
 }
 
@@ -98,8 +108,8 @@ template <class Isa>
 void add_bf16_kernels(KernelSet& set) {
   add_multiplier<Isa, Code::E4M3, Operand::BF16, E4m3ToBf16<Isa>>(set);
   add_plain_multiplier<Isa, Code::BF16, Operand::BF16>(set);
-  add_scaled_multiplier<Isa, Code::Int4, Int4Values>(set);
-  add_scaled_multiplier<Isa, Code::E2M1, E2m1Values>(set);
+  add_prescaled_multiplier<Isa, Code::Int4, Int4Values<Isa>, Prescaling::Rounded>(set);
+  add_prescaled_multiplier<Isa, Code::E2M1, E2m1Values<Isa>, Prescaling::Exact>(set);
   set.spin_floats = spin<Isa, Operand::BF16>;
 }
 

@@ -28,4 +28,12 @@ SPRAT_INLINE void decode_scales(const HeaderFormat& format, const std::byte* hea
   }
 }
 
+/// The zero points of one vector of rows, from a run's header; `otherwise` if it has none.
+template <class Isa>
+SPRAT_INLINE typename Isa::Words decode_zeros(const HeaderFormat& format, const std::byte* header,
+                                              int first_row, uint32_t otherwise) {
+  return format.has_zeros ? Isa::load_u8(header + format.scale_bytes + first_row)
+                          : Isa::splat(otherwise);
+}
+
 }  // namespace sprat::cpu

@@ -21,9 +21,7 @@ Strides::Strides(const KernelSet& kernels, const ExpertWeights& weights)
       // A line more, so that a panel's rows fall in different sets of a cache.
       values(panel_floats_bytes(weights.intermediate()) + kCacheLine) {
   const auto fit = [&](const PackedWeight& weight, int64_t& records) {
-    // No records are larger than those of one fp32 token that is not rounded.
-    const Method widest = choose_method(kernels, weight, Activations::Wide, 1, DType::F32);
-    records = std::max(records, records_bytes(widest, 1));
+    records = std::max(records, records_bytes(widest_method(kernels, weight), 1));
     scratch = std::max(scratch, scratch_bytes(weight));
   };
   for (int64_t expert = 0; expert < weights.count(); ++expert) {

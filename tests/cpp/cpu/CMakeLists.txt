@@ -9,7 +9,7 @@ sprat_test(cpu
 # A weak function or a static initializer in a file with AVX flags could run on a CPU without them.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_test(NAME Dispatch.AvxCodeCannotReplaceBaselineCode
-    COMMAND ${CMAKE_NM} "$<FILTER:$<TARGET_OBJECTS:sprat_cpu>,INCLUDE,isa/avx>" COMMAND_EXPAND_LISTS)
+    COMMAND ${CMAKE_NM} "$<FILTER:$<TARGET_OBJECTS:sprat_cpu>,INCLUDE,isa/(avx|amx)>" COMMAND_EXPAND_LISTS)
   set_tests_properties(Dispatch.AvxCodeCannotReplaceBaselineCode PROPERTIES
     PASS_REGULAR_EXPRESSION "add_avx512_kernels" FAIL_REGULAR_EXPRESSION " W ;_GLOBAL__sub_I")
 endif()

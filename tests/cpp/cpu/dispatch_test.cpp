@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <csignal>
+
 #include "core/expect_error.h"
 #include "cpu/product.h"
 #include "sprat/limits.h"
@@ -20,8 +22,10 @@ std::string path_under(const std::string& cap) {
 TEST(Dispatch, TheVariableCapsThePath) {
   EXPECT_EQ(path_under("scalar"), "scalar");
   EXPECT_EQ(path_under("neon"), "scalar");
-  EXPECT_NE(path_under("avx2"), "avx512");
-  EXPECT_EQ(path_under("amx"), path_under("avx512"));
+  EXPECT_THAT(path_under("avx2"), ::testing::AnyOf("scalar", "avx2"));
+  EXPECT_THAT(path_under("avx_vnni"), ::testing::AnyOf("avx_vnni", path_under("avx2")));
+  EXPECT_THAT(path_under("avx512"), ::testing::AnyOf("avx512", path_under("avx_vnni")));
+  EXPECT_THAT(path_under("amx"), ::testing::AnyOf("amx", path_under("avx512")));
   EXPECT_EQ(path_under(""), path_under("amx"));
   EXPECT_ERROR(path_under("sse9"), "SPRAT_ISA is 'sse9', needed scalar, avx2");
 }
@@ -57,6 +61,41 @@ TEST_P(Modes, DependOnlyOnTheSchemeAndTheTokenCount) {
 }
 
 #ifdef __x86_64__
+/// Linux refuses AMX while a signal stack is too small for it. It answers once for a process.
+TEST(DispatchDeathTest, RefusedAmxFallsBack) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto run_refused = [] {
+    static std::array<std::byte, 8192> memory;
+    const stack_t stack{.ss_sp = memory.data(), .ss_flags = 0, .ss_size = memory.size()};
+    if (sigaltstack(&stack, nullptr) != 0) std::exit(2);
+    const IsaCap cap("amx");
+    Dice dice(4);
+    const Weight weight = random_weight(dice, schemes::kInt4, 64, 256);
+    const Matrix x = random_input(dice, DType::BF16, 64, 256);
+    const Linear layer(weight);
+    const bool is_right = relative_error(run(layer, x).values(),
+                                         reference::linear(weight, x.view())) < kProductTolerance;
+    std::exit(is_right && path_under("amx") == path_under("avx512") ? 0 : 1);
+  };
+  EXPECT_EXIT(run_refused(), ::testing::ExitedWithCode(0), "");
+}
+
+TEST(Dispatch, ManyTokensTakeTheMatrixUnit) {
+  const IsaCap cap("amx");
+  const AmxWhereMissing amx(true);
+  if (kernel_path(Device::cpu()) != "amx") GTEST_SKIP() << "this CPU cannot even model AMX";
+  Dice dice(5);
+  for (const Scheme& scheme : schemes::kAll) {
+    const Linear layer(random_weight(dice, scheme, 8, 256));
+    const auto uses_matrices = [&](int64_t tokens) {
+      return layer.launches(tokens).front().kernel.ends_with("matrices");
+    };
+    EXPECT_FALSE(uses_matrices(1)) << to_string(scheme);
+    EXPECT_EQ(uses_matrices(32), scheme != schemes::kFp16 && scheme != schemes::kFp32)
+        << to_string(scheme);
+  }
+}
+
 /// `SPRAT_ISA` cannot name these kernels on a CPU that has bf16 products.
 TEST(Dispatch, Avx512WithoutBf16RunsFp8) {
   if (path_under("avx512") != "avx512") GTEST_SKIP() << "this CPU lacks avx512";
@@ -93,7 +132,7 @@ SPRAT_ON_PATHS(Limits, cpu_paths());
 /// A loop that the compiler had removed would report far more than any core can do.
 TEST_P(Limits, ArePositiveAndPhysical) {
   const auto is_physical =
-      ::testing::AllOf(::testing::Gt(0), ::testing::Lt(5e12 * openmp_executor().concurrency()));
+      ::testing::AllOf(::testing::Gt(0), ::testing::Lt(2e13 * openmp_executor().concurrency()));
   const std::vector<std::byte> memory(64 << 20, std::byte{1});
   EXPECT_THAT(limits::cpu_read_bandwidth(memory), is_physical);
   EXPECT_THAT(limits::cpu_int8_peak(), is_physical);

@@ -22,12 +22,17 @@ class BackwardsExecutor final : public Executor {
   int threads_;
 };
 
-/// One route's output from a linear layer for each weight, and the activation between them.
+/// One route's output from a linear layer for each weight, and the activation between them. A layer
+/// takes the method of an average expert when it gets that expert's `tokens`.
 std::vector<float> through_linear_layers(const Expert& expert, std::span<const float> input,
-                                         const MoeOptions& options) {
+                                         const MoeOptions& options, int64_t tokens) {
   const auto project = [&](const Weight& weight, std::span<const float> row, auto& bias) {
     const Linear layer(weight, {.activations = options.activations, .bias = bias});
-    return run(layer, Matrix(DType::F32, std::ssize(row), row)).values();
+    std::vector<float> rows(row.begin(), row.end());
+    rows.resize(tokens * row.size());
+    std::vector<float> outputs = run(layer, Matrix(DType::F32, std::ssize(row), rows)).values();
+    outputs.resize(weight.rows());
+    return outputs;
   };
   std::vector<float> up = project(expert.up, input, expert.up_bias);
   const std::vector<float> gate = expert.gate ? project(*expert.gate, input, expert.gate_bias) : up;
@@ -83,7 +88,8 @@ TEST_P(MoeSchedule, GivesTheBitsOfLinearLayersSummedInTheOrderOfTheExperts) {
         for (int64_t k = 0; k < hidden; ++k) {
           row[k] = inputs[token * hidden + k] * (options.weight_on_input ? weight : 1);
         }
-        row = through_linear_layers(experts[id], row, options);
+        row = through_linear_layers(experts[id], row, options,
+                                    ceil_div(std::ssize(weights), std::ssize(experts)));
         for (int64_t n = 0; n < hidden; ++n) {
           expected[token * hidden + n] += row[n] * (options.weight_on_input ? 1 : weight);
         }

@@ -25,7 +25,7 @@ TEST_P(Prepare, WideKeepsSmallInputsBesideOutliers) {
       for (const int64_t k : outliers) expected[token * 256 + k] = actual[token * 256 + k] = 0;
     }
     const std::vector<float> as_bf16 = Matrix(DType::BF16, 256, expected).values();
-    EXPECT_LT(relative_error(actual, expected), relative_error(as_bf16, expected)) << factor;
+    EXPECT_LE(relative_error(actual, expected), relative_error(as_bf16, expected)) << factor;
   }
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "sprat/device.h"
+#include "support/amx_model.h"
 
 namespace sprat::test {
 
@@ -33,7 +34,9 @@ struct IsaCap : ScopedVariable {
   explicit IsaCap(const std::string& name) : ScopedVariable("SPRAT_ISA", name) {}
 };
 
-inline std::vector<std::string> cpu_paths() { return {"scalar", "avx2", "avx512"}; }
+inline std::vector<std::string> cpu_paths() {
+  return {"scalar", "avx2", "avx_vnni", "avx512", "amx"};
+}
 
 /// None without a GPU, so that tests which cannot run are not counted.
 inline std::vector<std::string> gpu_paths() {
@@ -63,6 +66,7 @@ class OnEachPath : public ::testing::TestWithParam<std::string> {
 
  private:
   IsaCap cap_{device().is_cuda() ? "" : GetParam()};
+  AmxWhereMissing amx_{GetParam() == "amx"};
   ScopedVariable gpu_kernels_{"SPRAT_CUDA_KERNELS", GetParam() == "portable" ? "portable" : ""};
 };
 

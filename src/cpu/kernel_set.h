@@ -22,6 +22,9 @@ inline constexpr int kCacheLine = 64;
 inline constexpr int kPrefetchDistance = 8192;
 /// The most tokens whose sums any kernel keeps in registers.
 inline constexpr int kMostTileTokens = 6;
+/// A matrix unit takes half of a panel at a time, and tokens in sixteens.
+inline constexpr int kMatrixTokens = 16;
+inline constexpr int kMatrixPanelRows = kPanelRows / 2;
 
 SPRAT_INLINE constexpr int operand_bytes(Operand operand) {
   if (operand == Operand::Int8) return 1;
@@ -39,15 +42,16 @@ SPRAT_INLINE void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// Prefetches a stream of weights into the second-level cache, a few lines at a time.
+/// Prefetches a stream of weights into the second-level cache, a little at a time.
 struct ReadAhead {
   uintptr_t next = 0;
   uintptr_t end = UINTPTR_MAX;  ///< From here the stream goes on at `sequel`.
   uintptr_t sequel = 0;
+  int owed = 0;  ///< Bytes.
 
-  SPRAT_INLINE void fetch(int lines) {
-    if (next >= end) *this = {sequel + (next - end)};
-    for (; lines > 0; --lines, next += kCacheLine) {
+  SPRAT_INLINE void advance(int bytes) {
+    if (next >= end) *this = {.next = sequel + (next - end), .owed = owed};
+    for (owed += bytes; owed > 0; owed -= kCacheLine, next += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);  // NOLINT(*-no-int-to-ptr)
     }
   }
@@ -127,9 +131,10 @@ struct TileKernels {
   TileKernel for_tokens[kMostTileTokens + 1] = {};
 };
 
-/// Decodes weights once, for many tokens. It writes slices of operands, with no gaps between runs,
-/// and prefetches `lines` for each slice that it reads.
-using Expander = void (*)(const Chunk& chunk, std::byte* operands, ReadAhead& ahead, int lines);
+/// Decodes weights once, for many tokens: a panel's rows for tiles, and `kMatrixPanelRows` from
+/// `first_row` for a matrix unit. It writes their operands as words, with no gaps between runs, and
+/// advances `ahead` by `chunk.prefetch_step` for each slice that it reads for a matrix unit.
+using Expander = void (*)(const Chunk& chunk, int first_row, std::byte* operands, ReadAhead& ahead);
 
 /// A whole panel times a block of tokens.
 struct PanelProduct {

@@ -124,7 +124,7 @@ void add_by_tiles(const PackedWeight& weight, const Method& method, int64_t pane
     stored.columns = static_cast<int>(std::min<int64_t>(width, layout.columns - column));
     if (expands) {
       ReadAhead none;
-      multiplier.expand(stored, operands.data(), none, 0);
+      multiplier.expand(stored, 0, operands.data(), none);
       expanded.columns = stored.columns;
       expanded.header = stored.header;
     }
@@ -165,6 +165,12 @@ void add_by_matrices(const PackedWeight& weight, const Method& method, int64_t p
   if (sequel != nullptr) {
     product.ahead.end = reinterpret_cast<uintptr_t>(weight.panel(panel + 1));
     product.ahead.sequel = reinterpret_cast<uintptr_t>(sequel);
+  }
+  // The hardware cannot foresee the outputs' rows, and stores would wait for them one by one.
+  for (int token = 0; token < out.tokens; ++token) {
+    const int64_t row = out.routes == nullptr ? token : out.routes[token].token;
+    prefetch_bytes(reinterpret_cast<uintptr_t>(out.data) + row * out.row_bytes,
+                   kPanelRows * size_of(out.dtype));
   }
   multiplier.matrix(product, sums);
 }

@@ -37,6 +37,12 @@ struct Amx : Avx512Bf16 {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(source), "r"(stride), "n"(kMatrix)
                  : "memory");
   }
+  /// Loads what should not push other lines out of the first-level cache.
+  template <int kMatrix>
+  SPRAT_INLINE static void stream_matrix(const void* source, int64_t stride) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(source), "r"(stride), "n"(kMatrix)
+                 : "memory");
+  }
 
   template <int kMatrix>
   SPRAT_INLINE static void store_matrix(void* out, int64_t stride) {

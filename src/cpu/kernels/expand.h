@@ -1,7 +1,7 @@
 #pragma once
 
-// `Expander`, and the converters that it is made of. A converter is a decoder that may also read
-// the header of its run, so it knows which vector of the panel's rows it is decoding.
+// `Expander`, and the converters that it is made of. A converter is a decoder for one vector of
+// rows that may also read their part of each run's header.
 
 #include "cpu/kernels/decoders.h"
 #include "cpu/kernels/products.h"
@@ -9,28 +9,33 @@
 
 namespace sprat::cpu {
 
-template <class Isa, Operand kOperand, class Converter>
-void expand(const Chunk& chunk, std::byte* __restrict operands, ReadAhead& ahead, int lines) {
+template <class Isa, Operand kOperand, class Converter, int kRows = kPanelRows>
+void expand(const Chunk& chunk, int first_row, std::byte* __restrict operands, ReadAhead& ahead) {
   using Words = typename Isa::Words;
   constexpr int kParts = Converter::kColumns / Products<Isa, kOperand>::kPerLane;
+  constexpr int kVectors = kRows / Isa::kLanes;
   const std::byte* header = chunk.header;
-  const std::byte* words = chunk.words;
+  const std::byte* words = chunk.words + first_row * kWordBytes;
   ReadAhead stream = ahead;
   for (int left = chunk.columns; left > 0; left -= chunk.run_length) {
-    const Converter converter(chunk.format, header);
+    Converter converters[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      converters[v].start_run(chunk.format, header, first_row + v * Isa::kLanes);
+    }
     for (int slices = smaller(left, chunk.run_length) / Converter::kColumns; slices > 0; --slices) {
-      stream.fetch(lines);
+      if constexpr (kRows == kMatrixPanelRows) stream.advance(chunk.prefetch_step);
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelRows / Isa::kLanes; ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         const auto packed = load_unaligned<Words>(words + v * sizeof(Words));
 #pragma GCC unroll 8
         for (int part = 0; part < kParts; ++part) {
-          Isa::store(converter.part(packed, part, v),
-                     operands + part * kSliceBytes + v * sizeof(Words));
+          Isa::store(converters[v].part(packed, part),
+                     operands + (part * kVectors + v) * sizeof(Words));
         }
       }
       words += kSliceBytes;
-      operands += kParts * kSliceBytes;
+      operands += kParts * kVectors * sizeof(Words);
     }
     header += chunk.header_stride;
     words += chunk.words_gap;
@@ -39,15 +44,10 @@ void expand(const Chunk& chunk, std::byte* __restrict operands, ReadAhead& ahead
 }
 
 /// Leaves the header to the product.
-template <class Isa, class Decoder>
-struct Unscaled {
-  using Words = typename Isa::Words;
-  static constexpr int kColumns = Decoder::kColumns;
-
-  SPRAT_INLINE Unscaled(const HeaderFormat& /*format*/, const std::byte* /*header*/) {}
-  SPRAT_INLINE Words part(Words words, int index, int /*v*/) const {
-    return Decoder::part(words, index);
-  }
+template <class Decoder>
+struct Unscaled : Decoder {
+  SPRAT_INLINE void start_run(const HeaderFormat& /*format*/, const std::byte* /*header*/,
+                              int /*row*/) {}
 };
 
 /// 4-bit integers less their zero points, as bf16.
@@ -57,28 +57,23 @@ class CenteredInt4 {
   using Words = typename Isa::Words;
   static constexpr int kColumns = 8;
 
-  SPRAT_INLINE CenteredInt4(const HeaderFormat& format, const std::byte* header) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const Words zeros = decode_zeros<Isa>(format, header, v * Isa::kLanes, Int4Bytes<Isa>::kZero);
-      Words bias = kBias - zeros;
-      bias |= bias << 8;
-      biases_[v] = bias | bias << 16;
-    }
+  SPRAT_INLINE void start_run(const HeaderFormat& format, const std::byte* header, int row) {
+    biases_ = kBias - decode_zeros<Isa>(format, header, row, Int4Bytes<Isa>::kZero);
+    biases_ |= biases_ << 8;
+    biases_ |= biases_ << 16;
   }
 
-  SPRAT_INLINE Words part(Words words, int index, int v) const {
-    const Words biased = Int4Bytes<Isa>::bytes(words, index / 2) + biases_[v];
+  SPRAT_INLINE Words part(Words words, int index) const {
+    const Words biased = Int4Bytes<Isa>::bytes(words, index / 2) + biases_;
     return Isa::look_up_halves(kTable.entries, biased >> (index % 2 * 8));
   }
 
  private:
-  static constexpr int kVectors = kPanelRows / Isa::kLanes;
-  /// No zero point is larger, so no byte borrows from the next.
+  /// Keeps each byte from 1 to 31, so that none borrows from the next.
   static constexpr int kBias = 16;
   static constexpr Bf16Table kTable{[](int index) { return static_cast<float>(index - kBias); }};
 
-  Words biases_[kVectors];
+  Words biases_;
 };
 
 /// Codes less their zero points, as bf16, by way of fp32. `Values::column` gives the codes' values.
@@ -89,35 +84,30 @@ class ThroughFloats {
   using Floats = typename Isa::Floats;
   static constexpr int kColumns = Values::kColumns;
 
-  SPRAT_INLINE ThroughFloats(const HeaderFormat& format, const std::byte* header) {
-    decode_scales<Isa>(kPrescaling == Prescaling::None ? HeaderFormat{} : format, header, 0,
-                       scales_);
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const Words zeros = decode_zeros<Isa>(format, header, v * Isa::kLanes, Values::kZero);
-      offsets_[v] = -scales_[v] * Isa::to_floats(zeros);
-    }
+  SPRAT_INLINE void start_run(const HeaderFormat& format, const std::byte* header, int row) {
+    Floats scales[1] = {Isa::splat(1.0F)};
+    if constexpr (kPrescaling != Prescaling::None) decode_scales<Isa>(format, header, row, scales);
+    scales_ = scales[0];
+    offsets_ = -scales_ * Isa::to_floats(decode_zeros<Isa>(format, header, row, Values::kZero));
   }
 
-  SPRAT_INLINE Words part(Words words, int index, int v) const {
+  SPRAT_INLINE Words part(Words words, int index) const {
     const int column = index / 2 * 4 + index % 2;
-    const Floats low = weight(words, column, v);
-    const Floats high = weight(words, column + 2, v);
+    const Floats low = weight(words, column);
+    const Floats high = weight(words, column + 2);
     if constexpr (kPrescaling == Prescaling::Rounded) return Isa::pair_as_bf16(low, high);
     return reinterpret_cast<Words>(low) >> 16 | (reinterpret_cast<Words>(high) & 0xFFFF0000);
   }
 
  private:
-  static constexpr int kVectors = kPanelRows / Isa::kLanes;
-
-  SPRAT_INLINE Floats weight(Words words, int column, int v) const {
+  SPRAT_INLINE Floats weight(Words words, int column) const {
     const Floats value = Values::column(words, column);
-    if constexpr (Values::kZero == 0) return value * scales_[v];
-    return Isa::multiply_add(value, scales_[v], offsets_[v]);
+    if constexpr (Values::kZero == 0) return value * scales_;
+    return Isa::multiply_add(value, scales_, offsets_);
   }
 
-  Floats scales_[kVectors];
-  Floats offsets_[kVectors];
+  Floats scales_;
+  Floats offsets_;
 };
 
 template <class Isa>

@@ -43,7 +43,7 @@ Multiplier& add_multiplier(KernelSet& set) {
     multiplier.stored = multiplier.expanded;
   } else {
     add_tiles<Isa, kOperand, Decoder, Isa::kDecodingTokens>(multiplier.stored);
-    multiplier.expand = expand<Isa, kOperand, Unscaled<Isa, Decoder>>;
+    multiplier.expand = expand<Isa, kOperand, Unscaled<Decoder>>;
     multiplier.cost.decode = 1;
     // With few registers, decoding spills them, so it is never cheap for long.
     multiplier.expand_from = Decoder::kExpandFrom;

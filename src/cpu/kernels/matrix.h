@@ -42,15 +42,16 @@ struct MatrixRegisters {
     }
   }
 
-  /// The second matrix of inputs starts `second` tokens after the first.
-  SPRAT_INLINE static void step(const std::byte* words, const std::byte* inputs, int second) {
+  /// The second matrix of inputs starts `second` tokens after the first. With 0, there is none.
+  SPRAT_INLINE static void step(const std::byte* words, int64_t stride, const std::byte* inputs, int second) {
     constexpr int64_t kRecordBytes = record_bytes(kOperand);
-    Isa::template load_matrix<kWeights>(words, kSliceBytes);
-    Isa::template load_matrix<kInputs>(inputs, kRecordBytes);
+    Isa::template load_matrix<kWeights>(words, stride);
+    Isa::template stream_matrix<kInputs>(inputs, kRecordBytes);
     multiply<0, 0>();
-    Isa::template load_matrix<kWeights + 1>(words + Isa::kMatrixRowBytes, kSliceBytes);
+    Isa::template load_matrix<kWeights + 1>(words + Isa::kMatrixRowBytes, stride);
     multiply<0, 1>();
-    Isa::template load_matrix<kInputs + 1>(inputs + second * kRecordBytes, kRecordBytes);
+    if (second == 0) return;
+    Isa::template stream_matrix<kInputs + 1>(inputs + second * kRecordBytes, kRecordBytes);
     multiply<1, 0>();
     multiply<1, 1>();
   }
@@ -59,104 +60,40 @@ struct MatrixRegisters {
   SPRAT_INLINE static void store(Vector (*sums)[2], int second) {
     Isa::template store_matrix<0>(&sums[0][0], sizeof(*sums));
     Isa::template store_matrix<1>(&sums[0][1], sizeof(*sums));
+    if (second == 0) return;
     Isa::template store_matrix<2>(&sums[second][0], sizeof(*sums));
     Isa::template store_matrix<3>(&sums[second][1], sizeof(*sums));
   }
 };
 
+/// Goes through a panel in slabs: half of its rows, for as many columns as stay in the first-level
+/// cache while groups of up to 32 tokens stream past them.
 template <class Isa, Operand kOperand>
 class MatrixKernel {
  public:
-  /// A slab is the columns that are expanded at once.
   static constexpr int kSlabBytes = 16 << 10;
-  static constexpr int kSlabColumns = kSlabBytes / kPanelRows / operand_bytes(kOperand);
+  static constexpr int kSlabColumns = kSlabBytes / kMatrixPanelRows / operand_bytes(kOperand);
 
   /// `Multiplier::matrix`.
   static void multiply(const PanelProduct& product, float* sums) {
     alignas(kCacheLine) std::byte operands[kSlabBytes];
     Partial partial[kGroupTokens][2];
-    const int expand_lines = product.expand == nullptr ? 0 : 2;
-
+    MatrixKernel kernel(product, partial);
     Chunk stored = product.weights;
-    const int columns = stored.columns;
-    // A step never crosses the end of a span or of the panel.
-    const int ends = stored.span | columns | Isa::kMatrixRowBytes / kBytes;
-    const int step_columns = ends & -ends;
-    const int groups = ceil_div(product.tokens, kGroupTokens);
-    const int size = product.tokens / groups;
-    const int larger = product.tokens % groups;
-    const int matrix_tokens = ceil_div(size + (larger != 0 ? 1 : 0), 2);
-    Registers::shape(matrix_tokens, step_columns * kBytes);
-
-    const int slab_words = kSlabColumns * product.column_bytes;
-    const int slab_bytes = slab_words + kSlabColumns / stored.run_length * product.header_bytes;
-    const int slab_steps = 2 * groups * kSlabColumns / step_columns;
-    // In 256ths of a line.
-    const int step_lines = (slab_bytes - slab_words / 4 * expand_lines) * 4 / slab_steps + 1;
-    int owed = 0;
-    ReadAhead ahead = product.ahead;
-    ahead.next += smaller(slab_bytes, columns * product.column_bytes) + kPrefetchDistance / 2;
-
-    Pending pending;
-    for (int first = 0; first < columns; first += kSlabColumns) {
-      stored.columns = smaller(kSlabColumns, columns - first);
-      Chunk slab = stored;
-      if (product.expand != nullptr) {
-        product.expand(stored, operands, ahead, expand_lines);
-        slab.words = operands;
-        slab.words_gap = 0;
-        if (product.expand_scales) slab.format = {};
-      }
-      for (int group = 0, token = 0; group < groups; ++group) {
-        const int tokens = size + (group < larger ? 1 : 0);
-        const int second = tokens - matrix_tokens;
-        const std::byte* records = product.records + token * kRecordBytes;
-        const std::byte* header = slab.header;
-        const std::byte* words = slab.words;
-        for (int begin = first; begin < first + slab.columns; begin += slab.span) {
-          const int end = smaller(begin + slab.span, columns);
-          const int share = ceil_div(kGroupTokens * step_columns, slab.span);
-          for (int row = 0; row < kPanelRows; row += kRows) {
-            Registers::zero();
-            const std::byte* step_words = words + row * kWordBytes;
-            for (int column = begin; column < end; column += step_columns) {
-              const std::byte* inputs =
-                  records + column / kChunk * product.chunk_stride + column % kChunk * kBytes;
-              Registers::step(step_words, inputs, second);
-              step_words += step_columns * kBytes * kPanelRows;
-              owed += step_lines;
-              ahead.fetch(owed >> 8);
-              owed &= 255;
-              pending.add(share);
-            }
-            pending.add(kGroupTokens);
-            Registers::store(partial, second);
-            const int last = end - 1;
-            pending.partial = partial;
-            pending.terms = records + last / kChunk * product.chunk_stride +
-                            terms_offset(kOperand) +
-                            (last % kChunk >> __builtin_ctz(slab.span)) * sizeof(SpanTerms);
-            pending.sums = sums + token * kPanelRows + row;
-            pending.tokens = tokens;
-            pending.has_zeros = slab.format.has_zeros;
-            decode_scales<Isa>(slab.format, header, row, pending.scales);
-            if constexpr (kOperand == Operand::Int8) {
-              pending.zeros[0] = decode_zeros<Isa>(slab.format, header, row, 1);
-              pending.zeros[1] = decode_zeros<Isa>(slab.format, header, row + Isa::kLanes, 1);
-            }
-          }
-          words += slab.span * kBytes * kPanelRows;
-          if ((end & (slab.run_length - 1)) == 0) {
-            header += slab.header_stride;
-            words += slab.words_gap;
-          }
+    stored.prefetch_step = kExpandPrefetchStep;
+    for (int first = 0; first < product.weights.columns; first += kSlabColumns) {
+      stored.columns = smaller(kSlabColumns, product.weights.columns - first);
+      const std::byte* records = product.records + first / kChunk * product.chunk_stride;
+      for (int row = 0; row < kPanelRows; row += kMatrixPanelRows) {
+        const Chunk slab = kernel.load_slab(product, stored, row, operands);
+        for (int token = 0; token < product.tokens; token += 2 * kernel.matrix_tokens_) {
+          kernel.add_group(slab, row, records, token, sums);
         }
-        token += tokens;
       }
-      stored.words += slab_bytes;
-      if (stored.run_length != kEndlessRun) stored.header += slab_bytes;
+      stored.words += stored_bytes(product);
+      if (stored.run_length != kEndlessRun) stored.header += stored_bytes(product);
     }
-    pending.add(kGroupTokens);
+    kernel.pending_.add(kGroupTokens);
     Isa::release_matrices();
   }
 
@@ -169,11 +106,15 @@ class MatrixKernel {
 
   static constexpr int kBytes = operand_bytes(kOperand);
   static constexpr int kChunk = chunk_columns(kOperand);
+  static constexpr unsigned kChunkBytes = terms_offset(kOperand);
   static constexpr int64_t kRecordBytes = record_bytes(kOperand);
-  static constexpr int kGroupTokens = 2 * Isa::kMatrixRows;
-  static constexpr int kRows = 2 * Isa::kLanes;
+  static constexpr int kGroupTokens = 2 * kMatrixTokens;
+  /// Each slice is expanded in two halves, so this fetches half of the stream. Products fetch the rest.
+  static constexpr int kExpandPrefetchStep = kSliceBytes / 4;
+  static_assert(kMatrixTokens == Isa::kMatrixRows && kMatrixPanelRows == 2 * Isa::kLanes);
+  static_assert(kSlabColumns % kChunk == 0);
 
-  /// The sums of a span, which vector units scale while the matrix unit works on the next.
+  /// The sums of a span, which the vector units scale while the matrix unit works on the next.
   struct Pending {
     const Partial (*partial)[2] = nullptr;
     const std::byte* terms = nullptr;
@@ -203,6 +144,104 @@ class MatrixKernel {
       }
     }
   };
+
+  SPRAT_INLINE MatrixKernel(const PanelProduct& product, Partial (*partial)[2])
+      : partial_(partial),
+        chunk_stride_(product.chunk_stride),
+        words_stride_((product.expand == nullptr ? kPanelRows : kMatrixPanelRows) * kWordBytes),
+        tokens_(product.tokens),
+        matrix_tokens_(ceil_div(tokens_, ceil_div(tokens_, kMatrixTokens))),
+        ahead_(product.ahead) {
+    // A step never crosses the end of a span or of the panel.
+    const int ends = (product.weights.span | product.weights.columns) * kBytes | Isa::kMatrixRowBytes;
+    depth_ = ends & -ends;
+    step_tokens_ = ceil_div(2 * matrix_tokens_ * depth_, product.weights.span * kBytes);
+    Registers::shape(matrix_tokens_, depth_);
+
+    const int groups = ceil_div(tokens_, 2 * matrix_tokens_);
+    const int steps = 2 * groups * kSlabColumns * kBytes / depth_;
+    const int slices = product.expand == nullptr ? 0 : kSlabColumns * product.column_bytes / kSliceBytes;
+    prefetch_step_ = ceil_div(stored_bytes(product) - 2 * slices * kExpandPrefetchStep, steps);
+    ahead_.next += stored_bytes(product) + kPrefetchDistance / 2;
+  }
+
+  /// Of the two slabs that share their columns.
+  SPRAT_INLINE static int stored_bytes(const PanelProduct& product) {
+    return kSlabColumns * product.column_bytes +
+           kSlabColumns / product.weights.run_length * product.header_bytes;
+  }
+
+  /// The operands of the rows from `row`, where they lie or expanded into `operands`.
+  SPRAT_INLINE Chunk load_slab(const PanelProduct& product, const Chunk& stored, int row,
+                               std::byte* operands) {
+    Chunk slab = stored;
+    if (product.expand == nullptr) {
+      slab.words += row * kWordBytes;
+      return slab;
+    }
+    ReadAhead ahead = ahead_;  // A member whose address escaped would keep them all in memory.
+    product.expand(stored, row, operands, ahead);
+    ahead_ = ahead;
+    slab.words = operands;
+    slab.words_gap = 0;
+    if (product.expand_scales) slab.format = {};
+    return slab;
+  }
+
+  /// Multiplies a slab by the group that starts at `token`. A last matrix that would be short starts
+  /// earlier instead, and repeats some tokens.
+  SPRAT_INLINE void add_group(const Chunk& slab, int row, const std::byte* records, int token,
+                              float* sums) {
+    const int count = smaller(2 * matrix_tokens_, tokens_ - token);
+    const int repeated = matrix_tokens_ - smaller(matrix_tokens_, count);
+    const int second = count + repeated - matrix_tokens_;
+    const int64_t step_bytes = depth_ / kWordBytes * words_stride_;
+    records += token * kRecordBytes;
+    const std::byte* header = slab.header;
+    const std::byte* words = slab.words;
+    for (int column = 0; column < slab.columns;) {
+      unsigned at = column * kBytes;
+      column = smaller(column + slab.span, slab.columns);
+      Registers::zero();
+      for (const unsigned end = column * kBytes; at < end; at += depth_) {
+        const std::byte* inputs = records + at / kChunkBytes * chunk_stride_ + at % kChunkBytes;
+        Registers::step(words, words_stride_, inputs - repeated * kRecordBytes, second);
+        words += step_bytes;
+        ahead_.advance(prefetch_step_);
+        pending_.add(step_tokens_);
+      }
+      pending_.add(kGroupTokens);
+      Registers::store(partial_, second);
+
+      const unsigned last = column - 1;
+      pending_.partial = partial_ + repeated;
+      pending_.terms = records + last / kChunk * chunk_stride_ + kChunkBytes +
+                       (last % kChunk >> __builtin_ctz(slab.span)) * sizeof(SpanTerms);
+      pending_.sums = sums + token * kPanelRows + row;
+      pending_.tokens = count;
+      pending_.has_zeros = slab.format.has_zeros;
+      decode_scales<Isa>(slab.format, header, row, pending_.scales);
+      if constexpr (kOperand == Operand::Int8) {
+        pending_.zeros[0] = decode_zeros<Isa>(slab.format, header, row, 1);
+        pending_.zeros[1] = decode_zeros<Isa>(slab.format, header, row + Isa::kLanes, 1);
+      }
+      if ((column & (slab.run_length - 1)) == 0) {
+        header += slab.header_stride;
+        words += slab.words_gap;
+      }
+    }
+  }
+
+  Partial (*partial_)[2];
+  int64_t chunk_stride_;
+  int64_t words_stride_;
+  int tokens_;
+  int matrix_tokens_;  ///< The tokens, shared out evenly among the fewest matrices.
+  int depth_ = 0;  ///< Bytes of each record in a step.
+  int step_tokens_ = 0;  ///< How many pending tokens each step finishes.
+  int prefetch_step_ = 0;
+  ReadAhead ahead_;
+  Pending pending_;
 };
 
 /// `KernelSet::spin_integers` and `spin_floats`.

@@ -45,6 +45,10 @@ struct ModelledAmx : cpu::Amx {
   static void load_matrix(const void* source, int64_t stride) {
     load(kMatrix, static_cast<const std::byte*>(source), stride);
   }
+  template <int kMatrix>
+  static void stream_matrix(const void* source, int64_t stride) {
+    load_matrix<kMatrix>(source, stride);
+  }
 
   template <int kMatrix>
   static void store_matrix(void* out, int64_t stride) {

@@ -19,12 +19,15 @@ constexpr int64_t kInputsPerPass = int64_t{1} << 22;
 constexpr int64_t kMostPrepareTasks = 32;
 /// Starting a task is worth about this many products, weighed against a thread that finishes late.
 constexpr double kProductsPerTaskStart = 1 << 20;
+/// A task also fetches its block's records, from other cores or the last cache.
+constexpr double kCyclesPerFetchedByte = 0.2;
 
 /// An item of work is one panel for one block of tokens, cut at whole tiles. A task takes adjacent
 /// panels of a block, so its weights are one stream and its inputs stay in its cache.
 struct Schedule {
-  Schedule(const PackedWeight& weight, int64_t tokens, int concurrency)
-      : tiles(ceil_div(tokens, kMostTileTokens)), blocks(ceil_div(tokens, kMostBlockTokens)) {
+  Schedule(const PackedWeight& weight, const Method& method, int64_t tokens, int concurrency)
+      : tile_tokens(method.multiplier->matrix == nullptr ? kMostTileTokens : kMatrixTokens),
+ tiles(ceil_div(tokens, tile_tokens)), blocks(ceil_div(tokens, kMostBlockTokens)) {
     const int64_t panels = weight.panels();
     const int64_t products = panels * kPanelRows * weight.layout.columns * tokens;
     const int64_t threads = std::min<int64_t>(products / kLeastProductsPerThread, concurrency);
@@ -33,13 +36,16 @@ struct Schedule {
       const int64_t enough = ceil_div(kItemsPerThread * threads, panels);
       blocks = std::max(blocks, std::min(enough, ceil_div(tiles, kLeastBlockTiles)));
     }
+    const double fetching = static_cast<double>(records_bytes(method, tokens / blocks)) *
+                            kCyclesPerFetchedByte * kPanelRows / method.multiplier->cost.product;
     // More tasks cost more starts and fewer leave a longer tail; their sum is least at the root.
-    const double starts = static_cast<double>(products) / kProductsPerTaskStart;
+    const double starts = static_cast<double>(products) / (kProductsPerTaskStart + fetching);
     const auto rounds = static_cast<int64_t>(std::sqrt(starts / static_cast<double>(threads)));
     const int64_t items = blocks * panels;
     tasks = items < threads ? items : threads * std::clamp<int64_t>(rounds, 1, items / threads);
   }
 
+  int64_t tile_tokens;
   int64_t tiles;
   int64_t blocks;
   int64_t tasks = 1;
@@ -115,7 +121,7 @@ class LinearSegment final : public PackedSegment {
   void multiply_panels(const Method& method, const Records& records, const MatrixView& y,
                        int64_t first_token, Executor& executor) const {
     const int64_t panels = weight_.panels();
-    const Schedule schedule(weight_, records.tokens, executor.concurrency());
+    const Schedule schedule(weight_, method, records.tokens, executor.concurrency());
     const int64_t element_bytes = size_of(y.dtype);
     const int64_t row_bytes = y.row_stride * element_bytes;
     std::byte* outputs = row_of(y, first_token);
@@ -123,8 +129,8 @@ class LinearSegment final : public PackedSegment {
       const Range items = share_of(schedule.blocks * panels, schedule.tasks, task);
       for (int64_t item = items.begin; item < items.end; ++item) {
         const Range block = share_of(schedule.tiles, schedule.blocks, item / panels);
-        const int64_t begin = block.begin * kMostTileTokens;
-        const int64_t end = std::min(block.end * kMostTileTokens, records.tokens);
+        const int64_t begin = block.begin * schedule.tile_tokens;
+        const int64_t end = std::min(block.end * schedule.tile_tokens, records.tokens);
         const int64_t panel = item % panels;
         const int64_t column = panel * kPanelRows;
         const OutputTile out{

@@ -7,8 +7,8 @@
 namespace sprat::cpu {
 namespace {
 
-constexpr int64_t kMostSlots = 1024;
-static_assert(kMostSlots >= kMostBlockTokens);
+/// Lets 16 threads each take whole blocks. Fewer threads leave most of their pages untouched.
+constexpr int64_t kMostSlots = 16 * kMostBlockTokens;
 
 int64_t panel_floats_bytes(int64_t columns) {
   return round_up(columns, kPanelRows) * int64_t{sizeof(float)};

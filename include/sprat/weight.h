@@ -20,6 +20,10 @@ class CodeSource {
   /// Unpacks a tile, row by row, at `unpacked_bytes` per code. Rows of `out` are `out_stride`
   /// bytes apart. Safe to call from several threads.
   virtual void read(Range rows, Range columns, uint8_t* out, int64_t out_stride) const = 0;
+
+  /// False for a stand-in. A layer built on one packs nothing: it tells its size and kernels, and
+  /// must not be run.
+  virtual bool has_values() const { return true; }
 };
 
 /// Where scales lie in a tensor: the one for a block of rows and a group of columns is element
@@ -63,6 +67,9 @@ class Weight {
   const Scheme& scheme() const { return stored_->scheme; }
   int64_t rows() const { return rows_.size(); }
   int64_t columns() const { return columns_.size(); }
+
+  /// As `CodeSource::has_values`.
+  bool has_values() const { return stored_->codes->has_values(); }
 
   /// Stored bytes; a slice counts its share.
   int64_t nbytes() const;

@@ -27,6 +27,9 @@ class Segment {
   int64_t rows() const { return rows_; }
   int64_t columns() const { return parts_.front().columns(); }
 
+  /// False for stand-ins, for which a packer only works out the layout.
+  bool has_values() const { return parts_.front().has_values(); }
+
   /// The code type of a band: 2- and 3-bit integers are widened to 4.
   Code code() const;
   /// The type that holds every run's scale exactly.

@@ -148,6 +148,7 @@ std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
     plans[index] = source.plan != nullptr ? *source.plan : choose_plan(source.segment);
     weights[index] = describe(source, plans[index]);
   });
+  if (!sources.front().segment.has_values()) return weights;
   place(weights, context);
 
   int64_t panels = 0;

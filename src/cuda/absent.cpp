@@ -21,6 +21,10 @@ std::string_view kernel_path(int device) { refuse(device); }
 
 std::shared_ptr<void> allocate(size_t /*bytes*/, int device) { refuse(device); }
 
+void copy(void* /*target*/, const void* /*source*/, size_t /*bytes*/, int device) {
+  refuse(device);
+}
+
 std::unique_ptr<PackedSegment> pack(const Segment& /*segment*/, std::span<const float> /*bias*/,
                                     Activations /*activations*/, int device,
                                     const PackContext& /*context*/) {

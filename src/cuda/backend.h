@@ -23,6 +23,9 @@ std::string_view kernel_path(int device);
 
 std::shared_ptr<void> allocate(size_t bytes, int device);
 
+/// Copies between the host and a GPU, either way, in order with the default stream.
+void copy(void* target, const void* source, size_t bytes, int device);
+
 /// `bias` is empty or has a value for each row. The result keeps the kernels that `kernel_path`
 /// names now.
 std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const float> bias,

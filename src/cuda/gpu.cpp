@@ -88,4 +88,9 @@ std::shared_ptr<void> allocate(size_t bytes, int device) {
   return {memory, release};
 }
 
+void copy(void* target, const void* source, size_t bytes, int device) {
+  const DeviceGuard guard(device);
+  check(cudaMemcpy(target, source, bytes, cudaMemcpyDefault), "copy between the host and the GPU");
+}
+
 }  // namespace sprat::cuda

@@ -173,9 +173,6 @@ class Packer {
     return image;
   }
 
- private:
-  int runs_per_tile() const { return format().chunk_columns() / plan_.run_length; }
-
   PackedShape shape_for(DType scale_type) const {
     TileLayout tile{.run_shift = std::countr_zero(static_cast<unsigned>(plan_.run_length)),
                     .scale_bytes = segment_.has_run_scales() ? size_of(scale_type) : 0};
@@ -205,6 +202,9 @@ class Packer {
     shape.declared.zero_point = 0;
     return shape;
   }
+
+ private:
+  int runs_per_tile() const { return format().chunk_columns() / plan_.run_length; }
 
   int64_t source_row(int64_t row) const {
     if (order_ == RowOrder::Natural || row >= segment_.rows()) return row;
@@ -295,6 +295,10 @@ class Packer {
 PackedImage pack_image(const Segment& segment, std::span<const float> bias, Executor& executor,
                        RowOrder order) {
   const Packer packer(segment, bias, order);
+  if (!segment.has_values()) {
+    const bool is_wide = segment.scale_type() == DType::F32;
+    return {packer.shape_for(is_wide ? DType::F32 : packer.format().narrow_scale_type()), nullptr};
+  }
   // Scales that need fp32 nearly always show it in the first rows, so little is packed twice.
   for (DType scale_type = packer.format().narrow_scale_type();; scale_type = DType::F32) {
     if (std::optional<PackedImage> image = packer.pack(scale_type, executor)) {

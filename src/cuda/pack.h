@@ -32,7 +32,7 @@ struct PackedShape {
 /// The bytes that go to the GPU, in host memory.
 struct PackedImage {
   PackedShape shape;
-  std::unique_ptr<std::byte[]> data;
+  std::unique_ptr<std::byte[]> data;  ///< Null for a segment without values.
 };
 
 enum class RowOrder : uint8_t {

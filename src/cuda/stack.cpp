@@ -79,6 +79,12 @@ std::unique_ptr<Stack> Stack::upload(const Gpu& gpu, std::span<PackedImage> imag
   const PackedShape shape = images.front().shape;
   const size_t stride = round_up(shape.bytes, kImageAlignment);
   const size_t bytes = images.size() * stride + places.size_bytes();
+  if (!images.front().data) {
+    const DeviceGuard guard(gpu.index);
+    auto stack = std::make_unique<Stack>(gpu, shape, nullptr);
+    stack->nbytes_ = bytes;
+    return stack;
+  }
   std::shared_ptr<void> memory = allocate_packed(context, bytes, Device::cuda(gpu.index));
   const DeviceGuard guard(gpu.index);
   auto* next = static_cast<std::byte*>(memory.get());

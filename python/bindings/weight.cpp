@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "bindings.h"
-#include "core/text.h"
+#include "quantize/rows.h"
 #include "sprat/quantize.h"
 
 namespace sprat::python {
@@ -15,16 +15,7 @@ using Bounds = std::pair<int64_t, int64_t>;
 
 /// Rounds an unquantized weight, which may be a strided part of a stack of experts.
 Weight quantize_plain(const Weight& weight, std::string_view scheme) {
-  const Code code = weight.scheme().code;
-  if (!is_plain(code)) fail("{} is already quantized, and is never rounded twice", weight.name());
-  const int64_t row_bytes = weight.columns() * unpacked_bytes(code);
-  std::vector<uint8_t> bytes(weight.rows() * row_bytes);
-  weight.read_codes({0, weight.rows()}, {0, weight.columns()}, bytes.data(), row_bytes);
-  const DType half = code == Code::BF16 ? DType::BF16 : DType::F16;
-  Tensor matrix = Tensor::owning(code == Code::F32 ? DType::F32 : half,
-                                 {weight.rows(), weight.columns()}, std::move(bytes));
-  matrix.name = weight.name();
-  return quantize(matrix, scheme);
+  return quantize(plain_rows(weight, {0, weight.rows()}), scheme);
 }
 
 }  // namespace

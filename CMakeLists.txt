@@ -73,6 +73,7 @@ add_subdirectory(src/layouts)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 add_subdirectory(src/layers)
+add_subdirectory(src/tools)
 
 if(SPRAT_PYTHON)
   add_subdirectory(python)

@@ -11,11 +11,14 @@ sprat_component(checkpoint
   expert_stack.cpp
   folder.cpp
   json.cpp
+  json_text.cpp
   mapped_file.cpp
   module.cpp
+  output_file.cpp
   patterns.cpp
   recognition.cpp
   safetensors.cpp
+  shard_writer.cpp
   tensor_table.cpp
   ${dialects})
 target_link_libraries(sprat_checkpoint PRIVATE nlohmann_json::nlohmann_json sprat_pcre2)

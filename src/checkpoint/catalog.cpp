@@ -48,7 +48,7 @@ Draft read_plain(Module& module) {
 }
 
 Outline outline_of(const Draft& draft) {
-  Outline outline{draft.rows, draft.columns, draft.scheme, draft.nbytes};
+  Outline outline{draft.rows, draft.columns, draft.scheme, draft.nbytes, draft.scales_inputs};
   if (!is_plain(draft.scheme.code)) outline.scheme.scale_type = draft.scales.tensor.dtype;
   return outline;
 }
@@ -162,6 +162,13 @@ std::optional<Draft> Catalog::read(Module& module) const {
   if (module.has("bias")) module.take_vector("bias", kFloats, draft->rows);
   module.check_all_taken(dialect());
   return draft;
+}
+
+bool Catalog::is_unapplied_scale(const Tensor& tensor) const {
+  const Use use = uses_[tensors().index_of(tensor)];
+  const std::string_view leaf = leaf_of(tensor.name);
+  return use == Use::OtherCacheScale ||
+         (use == Use::Host && (is_companion(tensor) || leaf.ends_with("_zero_point")));
 }
 
 bool Catalog::is_quantized(std::string_view name) const {

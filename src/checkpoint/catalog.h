@@ -20,6 +20,9 @@ struct Outline {
   int64_t columns = 0;
   Scheme scheme;
   int64_t nbytes = 0;
+  bool scales_inputs = false;
+
+  friend bool operator==(const Outline&, const Outline&) = default;
 };
 
 /// Accounts for every tensor of a checkpoint: each is part of a quantized module, a cache scale, or
@@ -36,7 +39,11 @@ class Catalog {
   const TensorTable& tensors() const { return model_.tensors; }
   const std::vector<std::string>& modules() const { return modules_; }
   const std::vector<std::string>& host_tensors() const { return host_tensors_; }
+  const CacheScales& cache_scales() const { return cache_scales_; }
 
+  /// Whether one of the host's tensors is a scale that describes a rounding which sprat does not
+  /// make: beside a floating-point weight, or for a cache that is not FP8.
+  bool is_unapplied_scale(const Tensor& tensor) const;
   bool is_quantized(std::string_view name) const;
   Outline outline(std::string_view name) const;
   Weight weight(std::string_view name) const;

@@ -24,6 +24,7 @@ struct Draft : StoredWeight {
   StoredWeight finish() &&;
 
   std::vector<std::function<void(StoredWeight&)>> deferred;
+  bool scales_inputs = false;  ///< One of those steps fills `input_scales`.
 };
 
 /// Rows and columns that share a scale; 0 is all of them.

@@ -141,13 +141,24 @@ std::vector<std::string> find_expert_layers(const TensorTable& tensors) {
   return sorted;
 }
 
-ExpertLayer read_expert_layer(const Catalog& catalog, std::string_view prefix) {
+std::vector<std::array<std::string, 3>> name_experts(const Catalog& catalog,
+                                                     std::string_view prefix) {
+  std::vector<std::array<std::string, 3>> experts;
+  for (auto& [number, names] : find_modules(catalog, prefix)) experts.push_back(std::move(names));
+  return experts;
+}
+
+Activation check_expert_layer(const Catalog& catalog, std::string_view prefix) {
   const Json& config = catalog.model().config;
-  ExpertLayer layer{{}, expert_activation(config), weighs_expert_inputs(config)};
-  const ExpertModules modules = find_modules(catalog, prefix);
-  check_complete(prefix, modules, declared_experts(config), layer.activation);
-  for (const auto& [number, names] : modules) {
-    const auto& [gate, up, down] = names;
+  const Activation activation = expert_activation(config);
+  check_complete(prefix, find_modules(catalog, prefix), declared_experts(config), activation);
+  return activation;
+}
+
+ExpertLayer read_expert_layer(const Catalog& catalog, std::string_view prefix) {
+  ExpertLayer layer{
+      {}, check_expert_layer(catalog, prefix), weighs_expert_inputs(catalog.model().config)};
+  for (const auto& [gate, up, down] : name_experts(catalog, prefix)) {
     Expert& expert = layer.experts.emplace_back(Expert{std::nullopt,
                                                        catalog.weight(up),
                                                        catalog.weight(down),

@@ -40,6 +40,7 @@ class ExpertStack {
   ExpertStack(const Model& model, std::string_view name);
 
   int64_t experts() const { return experts_; }
+  bool is_transposed() const { return transposed_; }
   std::span<const Projection> projections() const;
   bool has(const ExpertName& part) const;
   std::string module_name(int64_t expert, Projection projection) const;

@@ -17,6 +17,9 @@ class Faults {
   Faults() = default;
   explicit Faults(std::vector<std::string>& notes) : notes_(&notes) {}
 
+  /// Of those noted so far.
+  size_t count() const { return notes_ == nullptr ? 0 : notes_->size(); }
+
   /// Returns whether the step succeeded.
   template <class Step>
   bool attempt(const Step& step) const {

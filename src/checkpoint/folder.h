@@ -25,6 +25,7 @@ class Folder {
   Folder(std::filesystem::path name, FileHeads heads);
 
   const std::filesystem::path& path() const { return path_; }
+  bool is_on_disk() const { return !heads_; }
 
   /// A broken link counts, so that opening it reports it.
   bool has(std::string_view name) const;

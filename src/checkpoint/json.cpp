@@ -8,6 +8,7 @@
 #include <utility>
 #include <variant>
 
+#include "checkpoint/json_text.h"
 #include "core/text.h"
 
 namespace sprat::checkpoint {
@@ -265,6 +266,29 @@ bool Json::boolean(bool fallback) const {
   return fallback;
 }
 
+std::string json_string(std::string_view characters) {
+  return nlohmann::json(characters).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::string Json::dump() const {
+  if (is_object()) {
+    JsonMembers members;
+    for (const Json& member : children()) members.emplace_back(member.key(), member.dump());
+    return json_object(members);
+  }
+  if (is_list()) {
+    std::vector<std::string> items;
+    for (const Json& item : children()) items.push_back(item.dump());
+    return json_list(items);
+  }
+  if (is_string()) return json_string(string());
+  const auto* real = node().get<double>();
+  if (real == nullptr) return *this ? describe() : "null";
+  if (std::isnan(*real)) return "NaN";
+  if (std::isinf(*real)) return *real > 0 ? "Infinity" : "-Infinity";
+  return nlohmann::json(*real).dump();
+}
+
 std::string Json::place() const {
   const std::vector<Node>& nodes = document_->nodes;
   std::string path = absent_keys_;
@@ -285,7 +309,7 @@ std::string Json::describe() const {
   if (const auto* value = node().get<bool>()) return text("{}", *value);
   if (const auto* value = node().get<int64_t>()) return text("{}", *value);
   if (const auto* value = node().get<double>()) return text("{}", *value);
-  if (is_string()) return text("{:.200}", nlohmann::json(string()).dump());
+  if (is_string()) return text("{:.200}", json_string(string()));
   if (is_list()) return text("a list of {}", size());
   if (is_object()) return "an object";
   return absent_keys_.empty() ? "null" : "missing";

@@ -55,6 +55,9 @@ class Json {
   double number(double fallback) const;
   bool boolean(bool fallback) const;
 
+  /// As JSON text, with NaN and Infinity as Python writes them.
+  std::string dump() const;
+
   /// "config.json: quantization_config.bits".
   std::string place() const;
   /// Throws "<place> is <value>, needed <needed>".

@@ -14,10 +14,19 @@ namespace sprat::checkpoint {
 namespace {
 
 struct Descriptor {
-  int value;
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  explicit Descriptor(const std::filesystem::path& path)
+      : value(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)),
+        is_open(value >= 0 && fstat(value, &status) == 0) {}
   ~Descriptor() {
     if (value >= 0) close(value);
   }
+
+  std::pair<uint64_t, uint64_t> identity() const { return {status.st_dev, status.st_ino}; }
+
+  struct stat status{};
+  int value;
+  bool is_open;
 };
 
 [[noreturn]] void fail_to_read(const std::filesystem::path& path, int error) {
@@ -29,13 +38,12 @@ struct Descriptor {
 
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-  struct stat status{};
-  if (file.value < 0 || fstat(file.value, &status) != 0) fail_to_read(path, errno);
-  if (!S_ISREG(status.st_mode)) fail("{}: this is not a regular file", path.string());
-  size_ = status.st_size;
+MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
+  const Descriptor file(path);
+  if (!file.is_open) fail_to_read(path, errno);
+  if (!S_ISREG(file.status.st_mode)) fail("{}: this is not a regular file", path.string());
+  identity_ = file.identity();
+  size_ = file.status.st_size;
   if (size_ == 0) return;
   data_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.value, 0);
   if (data_ == MAP_FAILED) fail_to_read(path, errno);
@@ -46,6 +54,14 @@ MappedFile::~MappedFile() {
 }
 
 void MappedFile::release_pages() const { madvise(data_, size_, MADV_DONTNEED); }
+
+void MappedFile::release_page_tables() const {
+  const Descriptor file(path_);
+  if (!file.is_open || file.identity() != identity_ || size_ == 0) return;
+  if (mmap(data_, size_, PROT_READ, MAP_PRIVATE | MAP_FIXED, file.value, 0) == MAP_FAILED) {
+    fail_to_read(path_, errno);
+  }
+}
 
 bool is_listed(const std::filesystem::path& path) {
   std::error_code ignored;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string_view>
+#include <utility>
 
 namespace sprat::checkpoint {
 
@@ -19,8 +21,13 @@ class MappedFile {
 
   /// Takes the pages out of the process's resident memory. Reading them brings them back.
   void release_pages() const;
+  /// Also frees the tables that mapped them, a 512th of all that was read. It maps the file again
+  /// in place, so it costs more, and does nothing if the path now leads to another file.
+  void release_page_tables() const;
 
  private:
+  std::filesystem::path path_;
+  std::pair<uint64_t, uint64_t> identity_;  ///< The device and the inode.
   void* data_ = nullptr;
   size_t size_ = 0;
 };

@@ -25,7 +25,8 @@ class Patterns {
   static constexpr int64_t kMaxStepsPerName = 1'000'000;
   static constexpr int64_t kMaxSteps = 1'000'000'000;
 
-  explicit Patterns(Anchor anchor) : anchor_(anchor) {}
+  explicit Patterns(Anchor anchor, int64_t steps = kMaxSteps)
+      : anchor_(anchor), steps_left_(steps) {}
 
   /// `origin` is named in errors.
   void add(std::string_view expression, const Json& origin);
@@ -50,7 +51,7 @@ class Patterns {
 
   mutable std::mutex mutex_;
   mutable std::unordered_map<std::string, std::optional<size_t>> answers_;
-  mutable int64_t steps_left_ = kMaxSteps;
+  mutable int64_t steps_left_;
 };
 
 }  // namespace sprat::checkpoint

@@ -141,6 +141,12 @@ class ShardIndex {
     }
   }
 
+  std::vector<std::string> shards() const {
+    std::vector<std::string> shards;
+    for (const auto& listed : names_in_) shards.emplace_back(listed.first);
+    return shards;
+  }
+
   std::vector<Tensor> read(const Folder& folder, Faults faults) const {
     std::vector<Tensor> tensors;
     tensors.reserve(shard_of_.size());
@@ -243,6 +249,11 @@ std::vector<Tensor> read_safetensors(const File& file) {
     fail("{}: {}: found two tensors of this name", file.path, twice->name);
   }
   return tensors;
+}
+
+std::vector<std::string> shard_names(const Folder& folder) {
+  if (!folder.has(kIndexFile)) return {};
+  return ShardIndex(folder.open(kIndexFile)).shards();
 }
 
 std::vector<Tensor> read_model_tensors(const Folder& folder, Faults faults) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -22,6 +23,9 @@ std::string_view safetensors_name(DType dtype);
 /// Checks that a file's tensors tile its data exactly. They are sorted by name and share its
 /// `owner`, and have no data if only its head is there.
 std::vector<Tensor> read_safetensors(const File& file);
+
+/// The shards that a folder's index names, each of them inside it; none without an index.
+std::vector<std::string> shard_names(const Folder& folder);
 
 /// The tensors of a folder's model.safetensors, or else of the shards that its index names.
 std::vector<Tensor> read_model_tensors(const Folder& folder, Faults faults = {});

@@ -124,6 +124,7 @@ void take_inputs(Module& module, Draft& draft, Inputs inputs) {
 
 void take_pre_quant_scale(Module& module, Draft& draft) {
   if (!module.has("pre_quant_scale")) return;
+  draft.scales_inputs = true;
   draft.deferred.emplace_back(
       [factors = module.take_vector("pre_quant_scale", kFloats, draft.columns)](
           StoredWeight& weight) { weight.input_scales = finite_values(factors); });

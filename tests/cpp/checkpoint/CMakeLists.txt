@@ -7,6 +7,7 @@ sprat_test(checkpoint
   experts_test.cpp
   float_dialects_test.cpp
   gptq_test.cpp
+  limits_test.cpp
   mutation_test.cpp
   producers_test.cpp
   published_configs_test.cpp

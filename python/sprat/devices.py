@@ -5,7 +5,7 @@ import mmap
 import torch
 
 from sprat import _core
-from sprat.errors import Error
+from sprat.errors import Error, explained
 
 DeviceLike = torch.device | str | int
 _HUGE_PAGE = 2 << 20
@@ -51,6 +51,11 @@ def current_stream(index: int) -> int:
 
 def empty_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
     """Memory for packed weights. On the CPU it starts on a huge page, if it can fill one."""
+    with explained(f"out of memory on {device}: needed {nbytes} bytes more"):
+        return _empty_bytes(nbytes, device)
+
+
+def _empty_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
     if device.type != "cpu" or nbytes < _HUGE_PAGE:
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     # The slack is never touched, so it never becomes resident.

@@ -10,6 +10,10 @@ class Error(RuntimeError):
     __module__ = "sprat"
 
 
+class HostMemoryError(Error, MemoryError):
+    """What the extension raises for an allocation that fails."""
+
+
 @contextmanager
 def explained(context: str) -> Iterator[None]:
     """Turns another library's complaint about a user's files into an `Error`."""

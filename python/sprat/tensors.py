@@ -3,12 +3,13 @@
 import math
 import mmap
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch.utils.dlpack import to_dlpack
 
 from sprat import _core
-from sprat.errors import Error
+from sprat.errors import Error, explained
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -47,13 +48,19 @@ def dtype_of(stored: _core.Tensor) -> torch.dtype:
     return dtype
 
 
+def _allocating(shape: Sequence[int], dtype: torch.dtype) -> AbstractContextManager[None]:
+    return explained(f"out of host memory: needed {math.prod(shape) * dtype.itemsize} bytes more")
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    with _allocating(shape, dtype):
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def temporary(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Memory that returns to the system. Freed between packed layers, malloc's would stay."""
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with _allocating(shape, dtype):
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 

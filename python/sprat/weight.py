@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack
 
 from sprat import _core
 from sprat.errors import Error, explained
-from sprat.tensors import describe, native_matrix, on_host
+from sprat.tensors import describe, empty, native_matrix, on_host
 
 Source = Callable[[], _core.Weight]
 
@@ -65,7 +65,7 @@ class Weight:
 
     def dequantize(self) -> torch.Tensor:
         """The values in float32 on the CPU, without `input_scales`."""
-        values = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        values = empty(self.shape, torch.float32)
         self.native.dequantize(to_dlpack(values))
         return values
 

@@ -176,3 +176,18 @@ def test_fp8_store_and_load_replay_in_a_graph():
     states.mul_(3)
     graph.replay()
     assert torch.equal(widened, round_trip())
+
+
+def test_running_out_of_memory_is_an_error_that_leaves_the_process_usable():
+    weight, x = sprat.quantize(random_matrix(65536, 512), "int8-g32"), gpu_input(3)
+    expected = sprat.Linear(weight, device="cuda")(x)
+    gc.collect()
+    torch.cuda.empty_cache()
+    # A cap, and not a full GPU, so that other processes go on.
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        with pytest.raises(sprat.Error, match="out of memory on cuda"):
+            _ = [sprat.Linear(weight, device="cuda") for _ in range(64)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(sprat.Linear(weight, device="cuda")(x), expected)

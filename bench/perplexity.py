@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from transformers import AutoTokenizer
 
 import sprat
 from sprat.cli.options import add_model_options, loader_for
+from sprat.cli.perplexity import WINDOW, perplexity, windows_of
 
 TOLERANCE = 0.005
 
@@ -29,34 +29,25 @@ def dense_twin(model: Any) -> Any:
     return twin
 
 
-@torch.inference_mode()
-def perplexity(model: Any, windows: list[torch.Tensor]) -> float:
-    loss = sum(float(model(ids, labels=ids).loss) * (ids.numel() - 1) for ids in windows)
-    return math.exp(loss / sum(ids.numel() - 1 for ids in windows))
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_options(parser)
     parser.add_argument("text", type=Path, metavar="TEXT", help="a UTF-8 file")
     parser.add_argument("--tokens", type=int, default=4096, help="how much of it to use")
-    parser.add_argument("--window", type=int, default=512, help="tokens per forward pass")
+    parser.add_argument("--window", type=int, default=WINDOW, help="tokens per forward pass")
     options = parser.parse_args()
 
     loader = loader_for(options)
     tokenizer: Any = AutoTokenizer.from_pretrained(
         loader.files.folder, trust_remote_code=options.trust_remote_code
     )
-    ids = tokenizer(options.text.read_text("utf-8"), return_tensors="pt", verbose=False).input_ids
-    ids = ids[:, : options.tokens].to(loader.device)
-    windows = [window for window in ids.split(options.window, 1) if window.numel() > 1]
-    if not windows:
-        parser.error(f"{options.text} has fewer than two tokens")
+    windows = windows_of(tokenizer, options.text.read_text("utf-8"), options.tokens, options.window)
 
     model = loader.load()
     ours, theirs = perplexity(model, windows), perplexity(dense_twin(model), windows)
+    tokens = sum(window.numel() for window in windows)
     print(
-        f"{ids.numel()} tokens: sprat {ours:.4f}, transformers in float32 {theirs:.4f}, "
+        f"{tokens} tokens: sprat {ours:.4f}, transformers in float32 {theirs:.4f}, "
         f"difference {ours / theirs - 1:+.3%}"
     )
     return 0 if abs(ours / theirs - 1) <= TOLERANCE else 1

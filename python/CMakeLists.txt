@@ -13,6 +13,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/moe.cpp
   bindings/reference.cpp
   bindings/tensor.cpp
+  bindings/tools.cpp
   bindings/weight.cpp)
 target_link_libraries(_core PRIVATE sprat sprat_internal)
 # One unit, because nanobind's headers dominate the build of each file.

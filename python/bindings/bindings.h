@@ -46,6 +46,11 @@ DType parse_dtype(std::string_view name);
 /// The CPU for -1, otherwise that GPU, as `torch.Tensor.get_device` numbers them.
 constexpr Device device_of(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
 
+/// A message may quote a damaged file or a path, so it need not be UTF-8.
+inline nb::object lenient_text(std::string_view message) {
+  return nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
+}
+
 /// A pointer that keeps `owner` alive. Any thread may drop it.
 std::shared_ptr<void> owned_by(void* pointer, nb::object owner);
 
@@ -58,5 +63,6 @@ void bind_moe(nb::module_& module);
 void bind_reference(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
+void bind_tools(nb::module_& module);
 
 }  // namespace sprat::python

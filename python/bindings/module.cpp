@@ -1,5 +1,5 @@
-#include <cstring>
 #include <exception>
+#include <new>
 
 #include "bindings.h"
 #include "sprat/error.h"
@@ -11,10 +11,10 @@ void translate(const std::exception_ptr& thrown, void* error_class) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    // A message may quote a damaged file, so it need not be UTF-8.
-    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
-        error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "backslashreplace"));
-    PyErr_SetObject(static_cast<PyObject*>(error_class), message.ptr());
+    PyErr_SetObject(static_cast<PyObject*>(error_class), lenient_text(error.what()).ptr());
+  } catch (const std::bad_alloc&) {
+    const nb::object both = nb::module_::import_("sprat.errors").attr("HostMemoryError");
+    PyErr_SetString(both.ptr(), "out of host memory");
   }
 }
 
@@ -35,6 +35,7 @@ NB_MODULE(_core, module) {
   bind_reference(module);
   bind_layouts(module);
   bind_kv_cache(module);
+  bind_tools(module);
 }
 
 }  // namespace sprat::python

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from sprat.errors import Error
 
 if TYPE_CHECKING:
-    from sprat import kv_cache, layouts, reference
+    from sprat import kv_cache, layouts, reference, tools
     from sprat.activation import Activation
     from sprat.checkpoint import Checkpoint
     from sprat.devices import default_device, kernel_path
@@ -34,10 +34,11 @@ __all__ = [
     "quantize",
     "reference",
     "route",
+    "tools",
 ]
 
 # torch and transformers take seconds to import, so each name is imported when first used. Every
-# module imports torch before the extension, which then shares torch's OpenMP runtime.
+# module that uses torch imports it before the extension, which then shares torch's OpenMP runtime.
 _HOMES = {
     "Activation": "activation",
     "Checkpoint": "checkpoint",
@@ -52,7 +53,7 @@ _HOMES = {
     "quantize": "weight",
     "route": "router",
 }
-_SUBMODULES = ("kv_cache", "layouts", "reference")
+_SUBMODULES = ("kv_cache", "layouts", "reference", "tools")
 
 
 def __getattr__(name: str) -> object:

@@ -6,6 +6,8 @@ from os import PathLike
 import torch
 from typing_extensions import CapsuleType
 
+from sprat.tools import Inspection, QuantizeReport, Verification
+
 def built_with_cuda() -> bool: ...
 def cuda_device_count() -> int: ...
 def kernel_path(device: int) -> str: ...
@@ -188,3 +190,30 @@ def store_kv(
 def load_kv(
     cache: CapsuleType, scales: CapsuleType, states: CapsuleType, stream: int, /
 ) -> None: ...
+def inspect(
+    folder: str | PathLike[str],
+    heads: dict[str, tuple[bytes, int]] | None,
+    device: int,
+    activations: str,
+    tensor_parallel: int,
+    expert_parallel: int,
+) -> Inspection: ...
+def verify(
+    folder: str | PathLike[str],
+    original: str | PathLike[str] | None,
+    device: int,
+    activations: str,
+    progress: Callable[[int, int], None] | None,
+) -> Verification: ...
+def quantize_model(
+    folder: str | PathLike[str],
+    out: str | PathLike[str],
+    scheme: str,
+    overrides: Sequence[tuple[str, str]],
+    shard_bytes: int,
+    progress: Callable[[int, int], None] | None,
+) -> QuantizeReport: ...
+def check_target(scheme: str) -> None: ...
+def check_is_new(out: str | PathLike[str]) -> None: ...
+def shards_of(folder: str | PathLike[str]) -> list[str]: ...
+def reason_to_keep(name: str, outputs: int, inputs: int, hidden: int) -> str | None: ...

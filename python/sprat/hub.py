@@ -1,13 +1,15 @@
 """Finds a model's files: a folder, or a download from the Hugging Face Hub."""
 
 import codecs
-import json
+import fnmatch
+import glob
 import os
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from sprat import _core
 from sprat.errors import Error, explained
 
 _INDEX = "model.safetensors.index.json"
@@ -15,27 +17,35 @@ _SINGLE = "model.safetensors"
 _AUTO_GPTQ = "gptq_model-*.safetensors"
 #: Configs and tokenizers.
 _DESCRIPTION = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+#: config.json, the dialects' side files and the index.
+_CONFIGS = ("*config.json", _INDEX)
 
 
 class ModelFiles:
     """A model whose small files are in `folder`. Weights are downloaded only on request."""
 
     def __init__(
-        self, model: str | os.PathLike[str], revision: str | None = None, with_code: bool = False
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        with_code: bool = False,
+        only_configs: bool = False,
     ) -> None:
         if not isinstance(model, (str, os.PathLike)) or model == "":
             raise Error(f"the model is {model!r}, needed a folder or a hub id")
         self.name = os.fspath(model)
         self.folder = Path(model).expanduser()
-        self._is_local = self.folder.is_dir()
-        if self._is_local:
+        self.is_local = self.folder.is_dir()
+        if self.is_local:
             return
         if self.folder.exists():
             raise Error(f"{self.name}: found a file, needed the folder that holds config.json")
         if not isinstance(model, str) or model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise Error(f"{self.name}: no such folder")
-        patterns = [*_DESCRIPTION, *(["*.py"] if with_code else [])]
-        self.folder = self._download(patterns, revision, with_bar=False)
+        patterns = [*_DESCRIPTION, *(["*.py", "LICENSE*"] if with_code else [])]
+        self.folder = self._download(
+            list(_CONFIGS) if only_configs else patterns, revision, with_bar=False
+        )
 
     @cached_property
     def host_folder(self) -> Path:
@@ -55,18 +65,46 @@ class ModelFiles:
 
     def fetch_weights(self) -> Path:
         """Downloads the safetensors files that a reader opens, and returns their folder."""
-        if self._is_local:
+        if self.is_local:
             return self.folder
-        names = {_SINGLE}
-        if (index := self.folder / _INDEX).exists():
-            with explained(f"{index}: damaged index"):
-                names = set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
-        if missing := sorted(name for name in names if not (self.folder / name).exists()):
+        names = _core.shards_of(self.folder) or [_SINGLE]
+        if missing := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
             # A snapshot is named for its commit, so the weights match the config.
             self._download(missing, revision=self.folder.name, with_bar=True)
         if not any(self.folder.glob("*.safetensors")):
             self._download([_AUTO_GPTQ], revision=self.folder.name, with_bar=True)
         return self.folder
+
+    def fetch_heads(self) -> dict[str, tuple[bytes, int]]:
+        """Of a hub model: each config whole and each shard's header, with the file's size."""
+        from sprat.hub_headers import fetch_headers, list_files
+
+        def headers(names: list[str]) -> dict[str, tuple[bytes, int]]:
+            return fetch_headers(self.name, self.folder, names)
+
+        with explained(f"{self.name}: cannot fetch the headers from the hub"):
+            configs = {
+                file.name: file.read_bytes()
+                for pattern in _CONFIGS
+                for file in self.folder.glob(pattern)
+            }
+            heads = {name: (content, len(content)) for name, content in configs.items()}
+            if _INDEX in heads:
+                try:
+                    shards = _core.shards_of(self.folder)
+                except Error:
+                    return heads  # The reader reports a damaged index in its turn.
+                return heads | headers(shards)
+            if single := headers([_SINGLE]):
+                return heads | single
+            # The reader knows what else will do, and what to say of the rest.
+            names = list_files(self.name, self.folder)
+            weights = [name for name in names if not name.endswith(".json")]
+            return (
+                dict.fromkeys(weights, (b"", 0))
+                | heads
+                | headers(fnmatch.filter(names, _AUTO_GPTQ))
+            )
 
     def _download(self, patterns: list[str], revision: str | None, with_bar: bool) -> Path:
         from huggingface_hub import snapshot_download

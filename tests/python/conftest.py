@@ -7,6 +7,7 @@ import torch
 
 import support
 import tiny_models
+from sprat.cli import main
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -67,3 +68,19 @@ def saved(tmp_path_factory):
         return path
 
     return folder
+
+
+@pytest.fixture
+def in_process(capsys, monkeypatch):
+    """Runs the command without the seconds that starting Python takes."""
+    monkeypatch.setattr("sprat.cli.terminal.take_over_messages", lambda: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

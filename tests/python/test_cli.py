@@ -11,7 +11,6 @@ import transformers
 
 import sprat
 import tiny_models
-from sprat.cli import main
 from support import DEVICES, edited_copy, run_python
 
 WORDS = [f"w{number}" for number in range(160)]
@@ -20,22 +19,6 @@ TEMPLATE = "w7 {{ messages[0].content }}{% if add_generation_prompt %} w8{% endi
 
 def sprat_command(*arguments):
     return run_python("-m", "sprat", *arguments)
-
-
-@pytest.fixture
-def in_process(capsys, monkeypatch):
-    """Runs the command without the seconds that starting Python takes."""
-    monkeypatch.setattr("sprat.cli.terminal.take_over_messages", lambda: None)
-
-    def run(*arguments):
-        capsys.readouterr()
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 import sprat
-from sprat.cli import run, terminal
+from sprat.cli import inspect, quantize, run, terminal, verify
 
-_COMMANDS = (run,)
+_COMMANDS = (run, inspect, verify, quantize)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

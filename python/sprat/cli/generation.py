@@ -36,7 +36,7 @@ def generate(options: argparse.Namespace) -> None:
     loader = loader_for(options)
     if not loader.skeleton.can_generate():
         raise Error(f"{options.model} is {type(loader.skeleton).__name__}, which writes no text")
-    tokenizer = _tokenizer(loader, options.trust_remote_code)
+    tokenizer = load_tokenizer(loader, options.trust_remote_code)
     is_chat = bool(tokenizer.chat_template) and not options.raw
     prompt = _encode(tokenizer, options.prompt, is_chat)
     room = _room_after(prompt, loader.skeleton)
@@ -78,7 +78,7 @@ def _finite_scores(dtype: torch.dtype, _ids: torch.Tensor, scores: torch.Tensor)
     return scores
 
 
-def _tokenizer(loader: Loader, trust_remote_code: bool) -> Any:
+def load_tokenizer(loader: Loader, trust_remote_code: bool) -> Any:
     missing = f"{loader.files.name}: found no tokenizer; needed tokenizer.json"
     has_one = any(loader.files.folder.glob("tokenizer*"))
     with explained(f"{loader.files.name}: cannot load the tokenizer" if has_one else missing):

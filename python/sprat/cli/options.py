@@ -9,12 +9,18 @@ if TYPE_CHECKING:
     from sprat.hosts.transformers import Loader
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"found {text}, needed 1 or more")
+    return int(text)
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
-    group = parser.add_argument_group("loading")
-    group.add_argument(
-        "--quantize", metavar="SCHEME", help="quantize as it loads: int4-g128, w8a8, fp8, ..."
-    )
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+
+
+def add_device_options(group: argparse._ActionsContainer) -> None:
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     group.add_argument(
         "--activations",
@@ -22,6 +28,21 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="the precision of each layer's input (default: auto)",
     )
+
+
+def add_trust_option(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--trust-remote-code", action="store_true", help="run Python code that the model ships"
+    )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    group = parser.add_argument_group("loading")
+    group.add_argument(
+        "--quantize", metavar="SCHEME", help="quantize as it loads: int4-g128, w8a8, fp8, ..."
+    )
+    add_device_options(group)
     group.add_argument(
         "--kv-cache", choices=("fp8",), help="cache keys and values in FP8, to save memory"
     )
@@ -30,10 +51,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         choices=("bfloat16", "float16", "float32"),
         help="the type of everything between the layers (default: the config's)",
     )
-    group.add_argument("--revision", help="a branch, tag or commit on the hub")
-    group.add_argument(
-        "--trust-remote-code", action="store_true", help="run Python code that the model ships"
-    )
+    add_trust_option(group)
 
 
 def loader_for(options: argparse.Namespace) -> Loader:

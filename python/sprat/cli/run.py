@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 
-from sprat.cli.options import add_model_options
+from sprat.cli.options import add_model_options, count
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -31,12 +31,6 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         help="on a GPU, decode with a static cache and CUDA graphs: slow to start, then faster",
     )
     parser.set_defaults(command=_run)
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"found {text}, needed 1 or more")
-    return int(text)
 
 
 def temperature(text: str) -> float:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <type_traits>
 
 namespace sprat {
@@ -33,6 +34,13 @@ class Executor {
   /// Calls `task(i)` once for each i in [0, count), in any order and on any threads, and returns
   /// when all are done. Tasks never wait for each other. If any throws, one exception is rethrown.
   virtual void run(int64_t count, Task task) = 0;
+
+  /// The memory nodes that its threads run on, by Linux's numbers; empty if there is only one. A
+  /// layer that is packed with several puts a slice of every weight on each, and a call gives each
+  /// slice to the threads of its node.
+  virtual std::span<const int> nodes() const { return {}; }
+  /// Where the calling thread runs, as an index into `nodes`.
+  virtual int current_node() const { return 0; }
 };
 
 /// The default executor. It uses the process's OpenMP team, so it shares torch's threads.

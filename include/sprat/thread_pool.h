@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "sprat/executor.h"
@@ -16,7 +17,8 @@ struct ThreadPoolOptions {
   /// Counts the thread that calls `run`. 0 means one for each of `cores`, or `available_threads()`.
   int threads = 0;
   /// Pins worker i to `cores[i % cores.size()]`. Workers count from 1: the first core is left for
-  /// the caller, whom the pool never pins.
+  /// the caller, whom the pool never pins. Without cores, workers are only spread over the memory
+  /// nodes, and each is kept on its own.
   std::vector<int> cores{};
 };
 
@@ -35,13 +37,15 @@ class ThreadPool final : public Executor {
 
   int concurrency() const override;
   void run(int64_t count, Task task) override;
+  std::span<const int> nodes() const override;
+  int current_node() const override;
 
   /// Says that a run is coming: workers start to spin, or spin on. It does not wait for them.
   void wake();
 
  private:
-  class Team;
-  std::unique_ptr<Team> team_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace sprat

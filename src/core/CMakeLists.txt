@@ -13,6 +13,7 @@ sprat_component(core
   row_major_codes.cpp
   segment.cpp
   stored_weight.cpp
+  team.cpp
   tensor.cpp
   text.cpp
   thread_pool.cpp

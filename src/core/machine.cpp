@@ -1,14 +1,20 @@
 #include "core/machine.h"
 
+#include <linux/mempolicy.h>
 #include <omp.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <set>
 #include <sstream>
 #include <string>
 
+#include "core/arithmetic.h"
+#include "core/text.h"
 #include "sprat/thread_pool.h"
 
 namespace sprat {
@@ -70,18 +76,75 @@ std::optional<double> cpu_quota(const fs::path& root) {
   return tightest;
 }
 
+int threads_for(std::span<const int> cores) {
+  const auto count = static_cast<double>(cores.size());
+  // Rounded down: threads that spin past the quota are all stopped until its next period.
+  return std::max(1, static_cast<int>(std::min(count, cpu_quota().value_or(count))));
+}
+
 bool confine(pthread_t thread, std::span<const int> cores) {
   CoreMask mask{};
   for (const int core : cores) CPU_SET_S(core, sizeof(mask), mask.data());
   return pthread_setaffinity_np(thread, sizeof(mask), mask.data()) == 0;
 }
 
+Nodes::Nodes(std::span<const int> cores, const fs::path& root) {
+  const std::set<int> distinct(cores.begin(), cores.end());
+  cores_.assign(distinct.begin(), distinct.end());
+  const fs::path folder = root / "sys/devices/system/node";
+  std::error_code absent;
+  std::set<int> all;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("node")) all.insert(std::stoi(name.substr(4)));
+  }
+  if (all.size() < 2 || cores_.empty()) return;
+
+  indices_.resize(cores_.back() + 1);
+  for (const int id : all) {
+    for (const int core : cores_) {
+      if (!fs::is_symlink(folder / text("node{}/cpu{}", id, core), absent)) continue;
+      if (ids_.empty() || ids_.back() != id) ids_.push_back(id);
+      indices_[core] = static_cast<int>(ids_.size()) - 1;
+    }
+  }
+  if (ids_.size() == 1) ids_.clear();
+  std::ranges::sort(cores_, {}, [&](int core) { return std::pair(index_of(core), core); });
+}
+
+int Nodes::index_of(int core) const {
+  return core >= 0 && core < std::ssize(indices_) ? indices_[core] : 0;
+}
+
+int Nodes::current() const { return index_of(sched_getcpu()); }
+
+std::vector<std::vector<int>> Nodes::spread(int threads) const {
+  std::vector<std::vector<int>> places;
+  for (int thread = 0; thread < threads; ++thread) {
+    const int node = index_of(cores_[thread * cores_.size() / threads]);
+    const auto own =
+        std::ranges::equal_range(cores_, node, {}, [&](int core) { return index_of(core); });
+    places.emplace_back(own.begin(), own.end());
+  }
+  return places;
+}
+
+// A policy for the range would do it too, but each would take one of a process's 65,530 mappings.
+void move_to_node(std::span<const std::byte> memory, int node) {
+  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const auto begin = reinterpret_cast<uintptr_t>(memory.data());
+  std::vector<uintptr_t> pages;
+  for (uintptr_t at = round_up(begin, page); at < begin + memory.size(); at += page) {
+    pages.push_back(at);
+  }
+  const std::vector<int> nodes(pages.size(), node);
+  std::vector<int> results(pages.size());
+  syscall(SYS_move_pages, 0, pages.size(), pages.data(), nodes.data(), results.data(),
+          MPOL_MF_MOVE);
+}
+
 }  // namespace machine
 
-int available_threads() {
-  const auto cores = static_cast<double>(machine::allowed_cores().size());
-  // Rounded down: threads that spin past the quota are all stopped until its next period.
-  return std::max(1, static_cast<int>(std::min(cores, machine::cpu_quota().value_or(cores))));
-}
+int available_threads() { return machine::threads_for(machine::allowed_cores()); }
 
 }  // namespace sprat

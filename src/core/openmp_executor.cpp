@@ -1,41 +1,158 @@
+// The default executor. OpenMP's team is torch's too, so no other threads compete with it. But each
+// of its runs waits for every thread, which costs whole time slices once one has lost its core, and
+// it cannot shrink without ending threads that torch would start again. So a team of sprat's own
+// stands in where there are more threads than CPUs, while the machine is busy, and after a fork,
+// which leaves OpenMP waiting for threads that are gone.
+
 #include <omp.h>
+#include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <exception>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <utility>
 
+#include "core/machine.h"
+#include "core/stall_meter.h"
+#include "core/team.h"
 #include "sprat/executor.h"
 
 namespace sprat {
 namespace {
 
+using Clock = StallMeter::Clock;
+
+/// How many forks lie between the process that loaded sprat and this one.
+std::atomic<int> forks = 0;
+/// Whether this thread is in a task of a stand-in, which OpenMP does not know of.
+thread_local bool in_stand_in = false;
+
+/// An engine may have pinned each of OpenMP's threads, so the caller's mask does not say enough.
+std::vector<int> cores_of_openmp_team() {
+  std::set<int> cores;
+  std::mutex mutex;
+#pragma omp parallel
+  {
+    const std::vector<int> own = machine::allowed_cores();
+    const std::scoped_lock lock(mutex);
+    cores.insert(own.begin(), own.end());
+  }
+  return {cores.begin(), cores.end()};
+}
+
+/// Stops OpenMP's threads from spinning for a while. Where two share a core, each of torch's own
+/// operations would spin through time slices. libgomp has no setting for that once it is loaded,
+/// but it spins only briefly while it has more threads than CPUs, so this holds a few idle ones.
+void calm_openmp(int threads_in_use) {
+  const auto hold = [](void* count) -> void* {
+#pragma omp parallel num_threads(static_cast<int>(std::bit_cast<intptr_t>(count)))
+    std::this_thread::sleep_for(StallMeter::kBusyTime);
+    return nullptr;
+  };
+  const intptr_t count = std::max(omp_get_num_procs() - threads_in_use, 0) + 2;
+  pthread_t holder{};
+  if (pthread_create(&holder, nullptr, hold, std::bit_cast<void*>(count)) == 0)
+    pthread_detach(holder);
+}
+
+/// Returns how late the last thread came, or 0 if none stalled.
+Clock::duration run_with_openmp(int64_t count, Task task, Clock::time_point start) {
+  // Thread i starts with task i, so a repeated call finds its data in the same caches. The rest
+  // go to whichever thread is free, so a slow thread does not hold up the others.
+  std::atomic<int64_t> claimed = 0;
+  std::atomic<Clock::duration> stall{};
+  std::exception_ptr failure;
+#pragma omp parallel
+  try {
+    if (const auto late = Clock::now() - start; late >= StallMeter::kLeastStall) stall = late;
+    const int threads = omp_get_num_threads();
+    for (int64_t index = omp_get_thread_num(); index < count;) {
+      task(index);
+      if (count <= threads) break;
+      index = threads + claimed.fetch_add(1, std::memory_order_relaxed);
+    }
+  } catch (...) {
+    claimed = count;
+#pragma omp critical(sprat_failure)
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+  return stall;
+}
+
+/// The threads of one calling thread. OpenMP too keeps a team for each.
+class Threads {
+ public:
+  /// Starts threads only when OpenMP does: on first use, and when the number asked for changes.
+  static Threads& of_caller() {
+    thread_local Threads threads;
+    if (threads.asked_ != omp_get_max_threads() || threads.forks_ != forks) threads.start();
+    return threads;
+  }
+
+  int count() const { return stand_in_->size(); }
+
+  void run(int64_t tasks, Task task) {
+    const Clock::time_point now = Clock::now();
+    if (count() < asked_ || forks_ > 0 || stalls_.is_busy(now)) return stand_in(tasks, task);
+    const Clock::duration stall = run_with_openmp(tasks, task, now);
+    if (stall.count() == 0) return;
+    const Clock::time_point end = Clock::now();
+    stalls_.add(end, stall);
+    if (stalls_.is_busy(end)) calm_openmp(asked_);
+  }
+
+ private:
+  void start() {
+    const bool can_ask_team = forks == 0 && omp_get_max_threads() > 1;
+    const std::vector<int> cores = can_ask_team ? cores_of_openmp_team() : machine::allowed_cores();
+    Team::Owner team = Team::make(std::min(omp_get_max_threads(), machine::threads_for(cores)));
+    for (int worker = 1; worker < team->size(); ++worker) team->add_worker(cores);
+    stand_in_ = std::move(team);
+    asked_ = omp_get_max_threads();
+    forks_ = forks;
+  }
+
+  void stand_in(int64_t tasks, Task task) {
+    stand_in_->run(tasks, [&](int64_t index) {
+      struct Mark {
+        Mark() { in_stand_in = true; }
+        ~Mark() { in_stand_in = false; }
+      } const mark;
+      task(index);
+    });
+  }
+
+  int asked_ = 0;
+  int forks_ = 0;
+  Team::Owner stand_in_;
+  StallMeter stalls_;
+};
+
 class OpenMpExecutor final : public Executor {
  public:
-  int concurrency() const override { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
+  OpenMpExecutor() {
+    pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  }
+
+  int concurrency() const override {
+    return omp_in_parallel() != 0 || in_stand_in ? 1 : Threads::of_caller().count();
+  }
 
   void run(int64_t count, Task task) override {
-    if (count <= 1 || concurrency() == 1) {
-      for (int64_t index = 0; index < count; ++index) task(index);
-      return;
-    }
-    // Thread i starts with task i, so a repeated call finds its data in the same caches. The rest
-    // go to whichever thread is free, so a slow thread does not hold up the others.
-    std::atomic<int64_t> claimed = 0;
-    std::exception_ptr failure;
-#pragma omp parallel
-    try {
-      const int threads = omp_get_num_threads();
-      for (int64_t index = omp_get_thread_num(); index < count;) {
-        task(index);
-        if (count <= threads) break;
-        index = threads + claimed.fetch_add(1, std::memory_order_relaxed);
-      }
-    } catch (...) {
-      claimed = count;
-#pragma omp critical(sprat_failure)
-      failure = std::current_exception();
-    }
-    if (failure) std::rethrow_exception(failure);
+    if (count > 1 && concurrency() > 1) return Threads::of_caller().run(count, task);
+    for (int64_t index = 0; index < count; ++index) task(index);
   }
+
+  std::span<const int> nodes() const override { return nodes_.ids(); }
+  int current_node() const override { return nodes_.current(); }
+
+ private:
+  machine::Nodes nodes_{machine::allowed_cores()};
 };
 
 }  // namespace

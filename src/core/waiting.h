@@ -11,6 +11,15 @@
 
 namespace sprat {
 
+/// Starts to fetch a cache line that this thread is about to write.
+inline void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm("prefetchw (%0)" : : "r"(address));  // The builtin only reads, unless a flag allows more.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 /// Spins until `ready()` or for about `patience`, and says whether it was the former.
 template <class Condition>
 bool spin_until(const Condition& ready, std::chrono::microseconds patience) {

@@ -1,11 +1,16 @@
 #include "sprat/executor.h"
 
 #include <gtest/gtest.h>
+#include <omp.h>
 
 #include <atomic>
+#include <thread>
 #include <vector>
 
 #include "core/expect_error.h"
+#include "core/forked_child.h"
+#include "core/stall_meter.h"
+#include "sprat/thread_pool.h"
 
 namespace sprat::core_test {
 namespace {
@@ -20,12 +25,46 @@ TEST(Executor, RunsEachTaskOnce) {
   }
 }
 
-TEST(Executor, RunsInsideItsOwnTasks) {
+bool sums_inside_its_own_tasks() {
   std::atomic<int64_t> sum = 0;
   openmp_executor().run(10, [&](int64_t tens) {
     openmp_executor().run(10, [&](int64_t ones) { sum += 10 * tens + ones; });
   });
-  EXPECT_EQ(sum, 4950);
+  return sum == 4950;
+}
+
+TEST(Executor, FollowsOpenMpUpToTheAvailableThreads) {
+  std::jthread([] {  // The setting is this thread's alone.
+    for (const int asked : {2, 1, available_threads() + 3}) {
+      omp_set_num_threads(asked);
+      EXPECT_EQ(openmp_executor().concurrency(), std::min(asked, available_threads()));
+      EXPECT_TRUE(sums_inside_its_own_tasks());
+      openmp_executor().run(4, [](int64_t) { EXPECT_EQ(openmp_executor().concurrency(), 1); });
+    }
+  })
+      .join();
+}
+
+TEST(Executor, RunsInAForkedChild) {
+  ASSERT_TRUE(sums_inside_its_own_tasks());
+  EXPECT_TRUE(holds_in_a_forked_child(sums_inside_its_own_tasks));
+}
+
+TEST(StallMeter, TellsABusyMachineFromHiccups) {
+  using std::chrono::milliseconds;
+  StallMeter meter;
+  StallMeter::Clock::time_point now{std::chrono::hours(1)};
+  const auto stalls_until_busy = [&](milliseconds apart, milliseconds stall) {
+    int stalls = 0;
+    for (; stalls < 100 && !meter.is_busy(now); ++stalls) meter.add(now += apart, stall);
+    return stalls;
+  };
+  EXPECT_EQ(stalls_until_busy(milliseconds(2000), milliseconds(1000)), 100);
+  EXPECT_EQ(stalls_until_busy(milliseconds(30), milliseconds(3)), 100);
+  EXPECT_LE(stalls_until_busy(milliseconds(4), milliseconds(3)), 5);
+  EXPECT_TRUE(meter.is_busy(now + milliseconds(400)));
+  EXPECT_FALSE(meter.is_busy(now += milliseconds(500)));
+  EXPECT_LE(stalls_until_busy(milliseconds(4), milliseconds(3)), 3);
 }
 
 TEST(Executor, RethrowsAndStaysUsable) {

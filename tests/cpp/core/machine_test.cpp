@@ -1,6 +1,6 @@
 #include "core/machine.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 #include <omp.h>
 #include <unistd.h>
 
@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include "core/text.h"
 #include "sprat/thread_pool.h"
 
 namespace sprat::core_test {
@@ -57,6 +58,29 @@ TEST(Machine, FindsNoQuotaWhereThereIsNone) {
                       {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
                       {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
             std::nullopt);
+}
+
+TEST(Machine, SpreadsThreadsOverTheNodesOfTheirCores) {
+  using Cores = std::vector<int>;
+  const SystemFiles files(
+      std::map<std::string, std::string>{{"sys/devices/system/node/online", "0,2,10\n"}});
+  const std::map<int, Cores> cores_of = {{0, {0, 2, 4, 6}}, {2, {8}}, {10, {1, 3}}};
+  for (const auto& [node, cores] : cores_of) {
+    const auto folder = files.root / text("sys/devices/system/node/node{}", node);
+    std::filesystem::create_directory(folder);
+    for (const int core : cores)
+      std::filesystem::create_symlink("..", folder / text("cpu{}", core));
+  }
+  const machine::Nodes two(Cores{0, 1, 2, 3, 4, 6}, files.root);
+  EXPECT_THAT(two.ids(), testing::ElementsAre(0, 10));
+  EXPECT_EQ(two.index_of(3), 1);
+  EXPECT_EQ(two.index_of(4), 0);
+  EXPECT_EQ(two.index_of(99), 0);
+  EXPECT_THAT(two.spread(3), testing::ElementsAre(cores_of.at(0), cores_of.at(0), cores_of.at(10)));
+
+  const machine::Nodes one(Cores{1, 3}, files.root);
+  EXPECT_TRUE(one.ids().empty());
+  EXPECT_THAT(one.spread(3), testing::Each(cores_of.at(10)));
 }
 
 TEST(Machine, ThreadsFollowTheAffinityMask) {

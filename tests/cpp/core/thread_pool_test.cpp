@@ -2,8 +2,6 @@
 
 #include <gtest/gtest.h>
 #include <sched.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <latch>
@@ -11,6 +9,7 @@
 #include <vector>
 
 #include "core/expect_error.h"
+#include "core/forked_child.h"
 #include "core/machine.h"
 
 namespace sprat::core_test {
@@ -87,34 +86,29 @@ TEST(ThreadPool, TakesNestedAndConcurrentRuns) {
 TEST(ThreadPool, RunsAndEndsInAForkedChild) {
   auto pool = std::make_unique<ThreadPool>(ThreadPoolOptions{.threads = 4});
   on_every_thread(*pool, [](int64_t) {});
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
+  EXPECT_TRUE(holds_in_a_forked_child([&] {
     pool->wake();
     const bool right = runs_each_once(*pool, 100);
     pool.reset();
-    _exit(right ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+    return right;
+  }));
 }
 
 TEST(ThreadPool, PinsWorkersOnlyToNamedCores) {
   const std::vector<int> allowed = machine::allowed_cores();
   const std::thread::id caller = std::this_thread::get_id();
-  const auto expect_workers_on = [&](ThreadPool&& pool, size_t cores) {
+  const auto expect_workers_on = [&](ThreadPool&& pool, const std::vector<int>& cores) {
     ASSERT_EQ(pool.concurrency(), 2);
     on_every_thread(pool, [&](int64_t) {
       if (std::this_thread::get_id() == caller) return;
       cpu_set_t mask;
       ASSERT_EQ(sched_getaffinity(0, sizeof(mask), &mask), 0);
-      EXPECT_EQ(CPU_COUNT(&mask), cores);
-      EXPECT_TRUE(CPU_ISSET(allowed.back(), &mask));
+      EXPECT_EQ(CPU_COUNT(&mask), cores.size());
+      for (const int core : cores) EXPECT_TRUE(CPU_ISSET(core, &mask));
     });
   };
-  expect_workers_on(ThreadPool({.cores = {allowed.front(), allowed.back()}}), 1);
-  expect_workers_on(ThreadPool({.threads = 2}), allowed.size());
+  expect_workers_on(ThreadPool({.cores = {allowed.front(), allowed.back()}}), {allowed.back()});
+  expect_workers_on(ThreadPool({.threads = 2}), machine::Nodes(allowed).spread(2).back());
   EXPECT_EQ(machine::allowed_cores(), allowed);
 }
 

@@ -12,6 +12,7 @@ sprat_component(cpu
   moe/up.cpp
   moe/workspace.cpp
   pack.cpp
+  panel_queue.cpp
   product.cpp
   router.cpp)
 

@@ -3,10 +3,10 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/text.h"
 #include "cpu/dispatch.h"
+#include "cpu/panel_queue.h"
 #include "cpu/product.h"
 #include "cpu/tasks.h"
 
@@ -17,38 +17,29 @@ namespace {
 constexpr int64_t kInputsPerPass = int64_t{1} << 22;
 /// Each task that prepares tokens has scratch memory of its own.
 constexpr int64_t kMostPrepareTasks = 32;
-/// Starting a task is worth about this many products, weighed against a thread that finishes late.
-constexpr double kProductsPerTaskStart = 1 << 20;
-/// A task also fetches its block's records, from other cores or the last cache.
-constexpr double kCyclesPerFetchedByte = 0.2;
 
-/// An item of work is one panel for one block of tokens, cut at whole tiles. A task takes adjacent
-/// panels of a block, so its weights are one stream and its inputs stay in its cache.
+/// An item of work is one panel for one block of tokens, cut at whole tiles. A thread takes
+/// adjacent panels of a block, so its weights are one stream and its inputs stay in its cache.
 struct Schedule {
   Schedule(const PackedWeight& weight, const Method& method, int64_t tokens, int concurrency)
       : tile_tokens(method.multiplier->matrix == nullptr ? kMostTileTokens : kMatrixTokens),
- tiles(ceil_div(tokens, tile_tokens)), blocks(ceil_div(tokens, kMostBlockTokens)) {
+        tiles(ceil_div(tokens, tile_tokens)),
+        blocks(ceil_div(tokens, kMostBlockTokens)) {
     const int64_t panels = weight.panels();
-    const int64_t products = panels * kPanelRows * weight.layout.columns * tokens;
-    const int64_t threads = std::min<int64_t>(products / kLeastProductsPerThread, concurrency);
-    if (threads <= 1) return;
-    if (blocks * panels % threads != 0) {
+    const int64_t panel_products = kPanelRows * weight.layout.columns * pass_cost(tokens);
+    threads = std::min<int64_t>(panels * panel_products / kLeastProductsPerThread, concurrency);
+    if (threads > 1 && blocks * panels % threads != 0) {
       const int64_t enough = ceil_div(kItemsPerThread * threads, panels);
       blocks = std::max(blocks, std::min(enough, ceil_div(tiles, kLeastBlockTiles)));
     }
-    const double fetching = static_cast<double>(records_bytes(method, tokens / blocks)) *
-                            kCyclesPerFetchedByte * kPanelRows / method.multiplier->cost.product;
-    // More tasks cost more starts and fewer leave a longer tail; their sum is least at the root.
-    const double starts = static_cast<double>(products) / (kProductsPerTaskStart + fetching);
-    const auto rounds = static_cast<int64_t>(std::sqrt(starts / static_cast<double>(threads)));
-    const int64_t items = blocks * panels;
-    tasks = items < threads ? items : threads * std::clamp<int64_t>(rounds, 1, items / threads);
+    most_claimed = panels_per_claim(ceil_div(panel_products, blocks));
   }
 
   int64_t tile_tokens;
   int64_t tiles;
   int64_t blocks;
-  int64_t tasks = 1;
+  int64_t threads;
+  int64_t most_claimed;
 };
 
 class LinearSegment final : public PackedSegment {
@@ -125,13 +116,13 @@ class LinearSegment final : public PackedSegment {
     const int64_t element_bytes = size_of(y.dtype);
     const int64_t row_bytes = y.row_stride * element_bytes;
     std::byte* outputs = row_of(y, first_token);
-    executor.run(schedule.tasks, [&](int64_t task) {
-      const Range items = share_of(schedule.blocks * panels, schedule.tasks, task);
-      for (int64_t item = items.begin; item < items.end; ++item) {
-        const Range block = share_of(schedule.tiles, schedule.blocks, item / panels);
-        const int64_t begin = block.begin * schedule.tile_tokens;
-        const int64_t end = std::min(block.end * schedule.tile_tokens, records.tokens);
-        const int64_t panel = item % panels;
+    const PanelWork work{schedule.blocks, panels, schedule.most_claimed};
+    share_panels(executor, schedule.threads, work, [&](const Stretch& stretch) {
+      const Range block = share_of(schedule.tiles, schedule.blocks, stretch.pass);
+      const int64_t begin = block.begin * schedule.tile_tokens;
+      const int64_t end = std::min(block.end * schedule.tile_tokens, records.tokens);
+      const std::byte* sequel = weight_.panel(stretch.next_panel);
+      for (int64_t panel = stretch.panels.begin; panel < stretch.panels.end; ++panel) {
         const int64_t column = panel * kPanelRows;
         const OutputTile out{
             .data = outputs + begin * row_bytes + column * element_bytes,
@@ -139,7 +130,8 @@ class LinearSegment final : public PackedSegment {
             .row_bytes = row_bytes,
             .tokens = static_cast<int>(end - begin),
             .columns = static_cast<int>(std::min<int64_t>(kPanelRows, y.columns - column))};
-        multiply_panel(weight_, method, panel, records, begin, out);
+        multiply_panel(weight_, method, panel, records, begin, out,
+                       panel + 1 == stretch.panels.end ? sequel : nullptr);
       }
     });
   }

@@ -1,8 +1,6 @@
 #include "cpu/pack.h"
 
-#ifdef __linux__
 #include <sys/mman.h>
-#endif
 
 #include <algorithm>
 #include <array>
@@ -10,7 +8,9 @@
 #include <cstring>
 
 #include "core/convert.h"
+#include "core/machine.h"
 #include "core/packed_segment.h"
+#include "cpu/panel_queue.h"
 #include "cpu/tasks.h"
 
 namespace sprat::cpu {
@@ -18,7 +18,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "words are read as little-endian");
 
-constexpr int64_t kPackTasksPerThread = 4;
+/// These panels share the memory that they are unpacked in.
+constexpr int64_t kMostPackedAtOnce = 64;
 
 /// In natural order the last run is stored only as far as it is used, so the longest run is best.
 ColumnPlan choose_plan(const Segment& segment) {
@@ -49,14 +50,14 @@ Layout choose_layout(const Segment& segment, const ColumnPlan& plan, bool has_bi
   return layout;
 }
 
-/// Streaming through small pages costs a TLB miss every 4 KB. A refusal only costs speed.
-void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
-#ifdef __linux__
+/// Streaming through small pages costs a TLB miss every 4 KB, but a huge page lies on one memory
+/// node and is larger than most slices. A refusal only costs speed.
+void choose_pages(void* memory, size_t bytes, bool on_several_nodes) {
   constexpr size_t kHugePage = size_t{2} << 20;
   if (std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
-    madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    madvise(memory, bytes / kHugePage * kHugePage,
+            on_several_nodes ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
   }
-#endif
 }
 
 std::byte* write_header(const Layout& layout, const Band& band, int64_t run, std::byte* out) {
@@ -117,12 +118,26 @@ void place(std::span<PackedWeight> weights, const PackContext& context) {
   size_t bytes = 0;
   for (const PackedWeight& weight : weights) bytes += weight.nbytes;
   const std::shared_ptr<void> memory = allocate_packed(context, bytes, Device::cpu());
-  advise_huge_pages(memory.get(), bytes);
+  choose_pages(memory.get(), bytes, node_count(*context.executor) > 1);
   auto* next = static_cast<std::byte*>(memory.get());
   for (PackedWeight& weight : weights) {
     weight.memory = {memory, next};
     next += weight.nbytes;
   }
+}
+
+/// A page lands on the node that first writes it, which mostly is the right one. This moves the
+/// rest: those that a thread wrote for another node, and those that had been used before.
+void settle_on_nodes(std::span<const PackedWeight> weights, Executor& executor) {
+  const std::span<const int> nodes = executor.nodes();
+  if (nodes.size() <= 1) return;
+  executor.run(std::ssize(weights), [&](int64_t index) {
+    const PackedWeight& weight = weights[index];
+    for (int64_t node = 0; node < std::ssize(nodes); ++node) {
+      const Range slice = node_panels(weight.panels(), std::ssize(nodes), node);
+      machine::move_to_node({weight.panel(slice.begin), weight.panel(slice.end)}, nodes[node]);
+    }
+  });
 }
 
 }  // namespace
@@ -151,25 +166,30 @@ std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
   if (!sources.front().segment.has_values()) return weights;
   place(weights, context);
 
-  int64_t panels = 0;
-  for (const PackedWeight& weight : weights) panels += weight.panels();
-  const int64_t tasks = std::min(panels, context.executor->concurrency() * kPackTasksPerThread);
-  context.executor->run(tasks, [&](int64_t task) {
+  // Weights differ in height, so each is cut into the same number of parts. With a multiple of the
+  // nodes, a node's parts are exactly its panels.
+  Executor& executor = *context.executor;
+  int64_t tallest = 0;
+  for (const PackedWeight& weight : weights) tallest = std::max(tallest, weight.panels());
+  const int64_t parts = round_up(tallest, node_count(executor));
+  const PanelWork work{std::ssize(weights), parts, kMostPackedAtOnce};
+  share_panels(executor, executor.concurrency(), work, [&](const Stretch& stretch) {
+    const Segment& segment = sources[stretch.pass].segment;
+    const std::span<const float> bias = sources[stretch.pass].bias;
+    const PackedWeight& weight = weights[stretch.pass];
+    const auto start_of = [&](int64_t part) {
+      return share_of(weight.panels(), parts, part).begin;
+    };
     Band band;
-    const Range claim = share_of(panels, tasks, task);
-    for (int64_t index = 0, ahead = 0; ahead < claim.end; ahead += weights[index++].panels()) {
-      const Segment& segment = sources[index].segment;
-      const std::span<const float> bias = sources[index].bias;
-      const PackedWeight& weight = weights[index];
-      const Range mine = part_within(claim, ahead, weight.panels());
-      for (int64_t panel = mine.begin; panel < mine.end; ++panel) {
-        const int64_t first = panel * kPanelRows;
-        segment.read({first, first + kPanelRows}, plans[index], band);
-        write_panel(weight.layout, band, bias.empty() ? bias : bias.subspan(first),
-                    weight.panel(panel));
-      }
+    for (int64_t panel = start_of(stretch.panels.begin); panel < start_of(stretch.panels.end);
+         ++panel) {
+      const int64_t first = panel * kPanelRows;
+      segment.read({first, first + kPanelRows}, plans[stretch.pass], band);
+      write_panel(weight.layout, band, bias.empty() ? bias : bias.subspan(first),
+                  weight.panel(panel));
     }
   });
+  settle_on_nodes(weights, executor);
   return weights;
 }
 

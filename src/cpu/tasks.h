@@ -3,7 +3,6 @@
 // What the schedules have in common: how much work is worth a thread, and how to cut it.
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -16,6 +15,10 @@ namespace sprat::cpu {
 /// times tokens to multiply.
 inline constexpr int64_t kLeastInputsPerThread = 4096;
 inline constexpr int64_t kLeastProductsPerThread = int64_t{1} << 18;
+/// Reading a weight from memory takes about as long as multiplying it by this many tokens.
+inline constexpr int64_t kMemoryCostTokens = 4;
+/// Claiming work costs little beside this many products.
+inline constexpr int64_t kProductsPerClaim = int64_t{1} << 20;
 /// With this many items of work each, threads finish close enough together.
 inline constexpr int64_t kItemsPerThread = 3;
 /// Each block of tokens reads the weights again, so it must have enough to do meanwhile.
@@ -32,22 +35,20 @@ inline Range part_within(Range range, int64_t first, int64_t size) {
   return {std::max<int64_t>(range.begin - first, 0), std::min(range.end - first, size)};
 }
 
-/// Calls `body(range)` over parts of [0, total). Each thread claims 2/3 of its share of the rest,
-/// so the first parts are long streams, and the last, of `least`, let all threads finish together.
-template <class Body>
-void run_shrinking(Executor& executor, int64_t threads, int64_t total, int64_t least, Body body) {
-  if (threads <= 1) return body(Range{0, total});
-  std::atomic<int64_t> claimed = 0;
-  executor.run(threads, [&](int64_t /*thread*/) {
-    for (int64_t begin = claimed.load(); begin < total;) {
-      const int64_t share = ceil_div(2 * (total - begin), 3 * threads);
-      const int64_t end = std::min(begin + std::max(share, least), total);
-      if (!claimed.compare_exchange_weak(begin, end)) continue;
-      body(Range{begin, end});
-      begin = claimed.load();
-    }
-  });
+inline int64_t node_count(const Executor& executor) {
+  return std::max<int64_t>(std::ssize(executor.nodes()), 1);
 }
+
+/// The panels of a weight that lie on one memory node.
+inline Range node_panels(int64_t panels, int64_t nodes, int64_t node) {
+  return share_of(panels, nodes, node);
+}
+
+/// What a pass over weights costs for each weight, in tokens.
+inline int64_t pass_cost(int64_t tokens) { return std::max(tokens, kMemoryCostTokens); }
+
+/// How many panels to claim at once, if one costs that many products.
+inline int64_t panels_per_claim(int64_t products) { return ceil_div(kProductsPerClaim, products); }
 
 inline const std::byte* row_of(const ConstMatrixView& matrix, int64_t row) {
   return static_cast<const std::byte*>(matrix.data) +

@@ -24,7 +24,7 @@ struct Methods {
   }
 };
 
-/// What both stages know of a chunk.
+/// What both stages know of a chunk. It has at least one route.
 struct TokenChunk {
   const ExpertWeights& weights;
   const MoeOptions& options;

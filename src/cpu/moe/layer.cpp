@@ -17,6 +17,12 @@ constexpr int64_t kChunkTokensPerExpert = 96;
 constexpr int64_t kLeastChunkTokens = 512;
 constexpr int64_t kMostChunkTokens = 8192;
 
+void write_zeros(const MatrixView& y, Range tokens) {
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    std::fill_n(row_of(y, token), y.columns * size_of(y.dtype), std::byte{0});
+  }
+}
+
 class CpuExperts final : public PackedExperts {
  public:
   CpuExperts(const KernelSet& kernels, std::vector<PackedWeight> weights, const MoeOptions& options)
@@ -58,6 +64,10 @@ class CpuExperts final : public PackedExperts {
       const SortedRoutes sorted =
           sort_routes(routing, tokens, weights_.count(), options_.weight_on_input,
                       workspace.routes.row<Route>(0), workspace.blocks.row<Block>(0));
+      if (sorted.routes.empty()) {
+        write_zeros(y, tokens);
+        continue;
+      }
       const TokenChunk chunk{weights_, options_,  methods,          tokens,
                              sorted,   workspace, *context.executor};
       project_up(chunk, x);

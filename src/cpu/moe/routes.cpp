@@ -11,9 +11,6 @@
 namespace sprat::cpu {
 namespace {
 
-/// Reading a panel from memory takes about as long as multiplying it by this many tokens.
-constexpr int32_t kLeastBlockCost = 4;
-
 /// Calls `visit(slot, expert)` for each of a token's ids that names an expert.
 template <class Visitor>
 void for_each_id(const ConstMatrixView& ids, int64_t token, int64_t experts, Visitor visit) {
@@ -31,8 +28,7 @@ Block* cut_blocks(int32_t expert, int32_t count, Block& last, Block* blocks) {
   while (count > 0) {
     const int32_t even = ceil_div(count, ceil_div(count, kMostBlockTokens));
     const int32_t size = std::min(count, round_up(even, kMostTileTokens));
-    last = {expert, last.first + last.size, size, std::max(size, kLeastBlockCost),
-            last.cost_ahead + last.cost};
+    last = {expert, last.first + last.size, size};
     *blocks++ = last;
     count -= size;
   }
@@ -40,6 +36,13 @@ Block* cut_blocks(int32_t expert, int32_t count, Block& last, Block* blocks) {
 }
 
 }  // namespace
+
+BlockCosts::BlockCosts(std::span<const Block> blocks) {
+  for (const Block& block : blocks) {
+    total += pass_cost(block.size);
+    largest = std::max(largest, pass_cost(block.size));
+  }
+}
 
 SortedRoutes sort_routes(const Routing& routing, Range tokens, int64_t experts,
                          bool weight_on_input, Route* routes, Block* blocks) {

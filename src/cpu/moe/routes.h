@@ -12,8 +12,14 @@ struct Block {
   int32_t expert;
   int32_t first;
   int32_t size;
-  int32_t cost;        ///< Of one panel, in tokens.
-  int32_t cost_ahead;  ///< Of all earlier blocks.
+};
+
+/// What some blocks cost for each weight of an expert, in tokens.
+struct BlockCosts {
+  explicit BlockCosts(std::span<const Block> blocks);
+
+  int64_t total = 0;
+  int64_t largest = 0;
 };
 
 /// The routes whose experts exist: by expert, then by token, then as given.

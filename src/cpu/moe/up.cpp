@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "cpu/moe/chunk.h"
+#include "cpu/panel_queue.h"
 #include "cpu/product.h"
 #include "cpu/tasks.h"
 
@@ -19,9 +20,13 @@ constexpr int64_t kRoutesPerSharingCost = 4;
 constexpr int64_t kWaveRoutesPerThread = 96;
 /// Copying a prepared value costs this many times less than preparing it.
 constexpr int64_t kCopiesPerInput = 4;
+/// Activating a value that other threads wrote costs as much as preparing this many.
+constexpr int64_t kInputsPerActivation = 4;
 
+/// Where most routes are skipped, as in a hybrid layer, preparing the others is less work.
 bool shares_tokens(const TokenChunk& chunk) {
-  return chunk.weights.shares_tokens(chunk.methods.activations) && !chunk.options.weight_on_input;
+  return chunk.weights.shares_tokens(chunk.methods.activations) && !chunk.options.weight_on_input &&
+         std::ssize(chunk.sorted.routes) >= chunk.tokens.size();
 }
 
 Records token_records(const TokenChunk& chunk, const Method& method, int64_t token) {
@@ -118,6 +123,7 @@ class Wave {
     for (const Projection projection : weights_.upward()) {
       for (const Block& block : blocks_) inputs += block.size * gather_cost(block, projection);
     }
+    if (inputs == 0) return;
     run_blocks(inputs, [&](const Block& block, Range rows, std::byte* scratch) {
       for (const Projection projection : weights_.upward()) {
         if (gather_cost(block, projection) > 0) gather(block, projection, rows, scratch);
@@ -145,34 +151,27 @@ class Wave {
     }
   }
 
-  /// An item of work is one panel of gate or up for one block. Items lie end to end on a line, each
-  /// as long as its cost, and belong to the thread that claims their start.
+  /// A pass is up or gate for one block, in the order in which they lie in memory.
   void multiply() const {
-    const int64_t panels = weights_.common().panels();
-    const int64_t items = panels * std::ssize(weights_.upward());
-    const int64_t products = routes_.size() * items * kPanelRows * x_.columns;
-    const int64_t threads =
-        std::min({products / kLeastProductsPerThread, std::ssize(blocks_) * items, threads_});
-    const auto start_of = [&](const Block& block) {
-      return (block.cost_ahead - blocks_.front().cost_ahead) * items;
+    const std::span<const Projection> projections = weights_.upward();
+    const int64_t count = std::ssize(projections);
+    const auto weight_of = [&](int64_t pass) -> const PackedWeight& {
+      return weights_.at(blocks_[pass / count].expert, projections[pass % count]);
     };
-    const int64_t length = start_of(blocks_.back()) + blocks_.back().cost * items;
-    const int64_t average_item = length / (std::ssize(blocks_) * items);
-    run_shrinking(chunk_.executor, threads, length, average_item, [&](Range claim) {
-      auto block = std::ranges::upper_bound(blocks_, claim.begin, {}, start_of) - 1;
-      for (; block != blocks_.end() && start_of(*block) < claim.end; ++block) {
-        const Range mine = part_within(claim, start_of(*block), block->cost * items);
-        const Range claimed{ceil_div(mine.begin, block->cost), ceil_div(mine.end, block->cost)};
-        for (const Projection projection : weights_.upward()) {
-          multiply(*block, projection,
-                   part_within(claimed, static_cast<int>(projection) * panels, panels));
-        }
-      }
+    const BlockCosts costs(blocks_);
+    const int64_t panel_weights = kPanelRows * x_.columns;
+    const PanelWork work{std::ssize(blocks_) * count, weights_.common().panels(),
+                         panels_per_claim(costs.largest * panel_weights)};
+    const int64_t products = costs.total * count * work.panels * panel_weights;
+    const int64_t threads = std::min(products / kLeastProductsPerThread, threads_);
+    share_panels(chunk_.executor, threads, work, [&](const Stretch& stretch) {
+      multiply(blocks_[stretch.pass / count], projections[stretch.pass % count], stretch.panels,
+               weight_of(stretch.next_pass).panel(stretch.next_panel));
     });
   }
 
-  void multiply(const Block& block, Projection projection, Range panels) const {
-    if (panels.size() <= 0) return;
+  void multiply(const Block& block, Projection projection, Range panels,
+                const std::byte* sequel) const {
     const PackedWeight& weight = weights_.at(block.expert, projection);
     const Method method = chunk_.methods.of(weight);
     const Records records = records_of(block, projection, method);
@@ -182,14 +181,16 @@ class Wave {
                            .row_bytes = values.stride,
                            .tokens = block.size,
                            .columns = kPanelRows};
-      multiply_panel(weight, method, panel, records, 0, out);
+      multiply_panel(weight, method, panel, records, 0, out,
+                     panel + 1 == panels.end ? sequel : nullptr);
     }
   }
 
   /// Turns the outputs of gate and up into the records of down.
   void activate() const {
     const int64_t columns = weights_.intermediate();
-    run_blocks(routes_.size() * columns, [&](const Block& block, Range rows, std::byte* scratch) {
+    const int64_t inputs = routes_.size() * columns * kInputsPerActivation;
+    run_blocks(inputs, [&](const Block& block, Range rows, std::byte* scratch) {
       const PackedWeight& weight = weights_.at(block.expert, Projection::Down);
       const Method method = chunk_.methods.of(weight);
       const Records records =
@@ -239,12 +240,12 @@ void run_together(const TokenChunk& chunk, const ConstMatrixView& x, int64_t thr
 
 void project_up(const TokenChunk& chunk, const ConstMatrixView& x) {
   const auto& [routes, blocks] = chunk.sorted;
-  if (blocks.empty()) return;
   const int64_t threads = chunk.executor.concurrency();
   if (shares_tokens(chunk)) prepare_tokens(chunk, x, threads);
-  // A block's cost is at least its size.
-  const int64_t largest_each = threads * std::ranges::max(blocks, {}, &Block::cost).cost;
-  if (largest_each <= std::min(std::ssize(routes) / kRoutesPerSharingCost, chunk.workspace.slots)) {
+  // A block's cost is at least its size. A whole block would read the weights of every node.
+  const int64_t largest_each = threads * BlockCosts(blocks).largest;
+  if (node_count(chunk.executor) == 1 &&
+      largest_each <= std::min(std::ssize(routes) / kRoutesPerSharingCost, chunk.workspace.slots)) {
     run_apart(chunk, x, threads);
   } else {
     run_together(chunk, x, threads);

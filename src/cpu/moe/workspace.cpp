@@ -41,6 +41,7 @@ Workspace::Workspace(const Strides& strides, int64_t tokens, int64_t top_k, std:
   routes = take(tokens * top_k, sizeof(Route));
   blocks = take(tokens * top_k, sizeof(Block));
   down_records = take(tokens * top_k, strides.down_records);
+  outputs = take(std::min(tokens * top_k, kMostStoredRoutes), strides.sums);
   token_records = take(tokens, strides.up_records);
   sums = take(tokens, strides.sums);
   scratch = take(slots, strides.scratch);

@@ -8,6 +8,9 @@
 
 namespace sprat::cpu {
 
+/// Up to this many routes of a chunk can keep their outputs until all are there.
+inline constexpr int64_t kMostStoredRoutes = 256;
+
 /// The bytes that a token or a route takes in each part of the workspace, in any call of a layer.
 struct Strides {
   Strides(const KernelSet& kernels, const ExpertWeights& weights);
@@ -41,6 +44,7 @@ struct Workspace {
   Strip routes;
   Strip blocks;
   Strip down_records;
+  Strip outputs;  ///< For `kMostStoredRoutes` at most; used as [panels, routes, `kPanelRows`].
 
   // A row for each token.
   Strip token_records;

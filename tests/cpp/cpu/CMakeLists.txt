@@ -4,6 +4,7 @@ sprat_test(cpu
   exponentials_test.cpp
   moe_test.cpp
   pack_test.cpp
+  panel_queue_test.cpp
   prepare_test.cpp)
 
 # A weak function or a static initializer in a file with AVX flags could run on a CPU without them.

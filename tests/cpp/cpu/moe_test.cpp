@@ -3,24 +3,13 @@
 #include <gtest/gtest.h>
 
 #include "core/activate.h"
+#include "sprat/thread_pool.h"
 #include "support/experts.h"
+#include "support/pretend_threads.h"
 #include "support/schemes.h"
 
 namespace sprat::test {
 namespace {
-
-/// Claims any number of threads, and runs the tasks last to first.
-class BackwardsExecutor final : public Executor {
- public:
-  explicit BackwardsExecutor(int threads) : threads_(threads) {}
-  int concurrency() const override { return threads_; }
-  void run(int64_t count, Task task) override {
-    while (count > 0) task(--count);
-  }
-
- private:
-  int threads_;
-};
 
 /// One route's output from a linear layer for each weight, and the activation between them. A layer
 /// takes the method of an average expert when it gets that expert's `tokens`.
@@ -112,8 +101,31 @@ TEST_P(MoeSchedule, WavesAndThreadsLeaveTheBitsAlone) {
     EXPECT_LT(relative_error(y.values(), expected_of(layer, experts, x, routes)),
               kWideMoeTolerance);
     for (const int threads : {1, 3, 7, 200}) {
-      BackwardsExecutor executor(threads);
+      PretendThreads executor(threads);
       EXPECT_EQ(run(layer, x, routes, executor).bytes, y.bytes) << threads << " threads";
+    }
+  }
+}
+
+TEST_P(MoeSchedule, NodesAndStoredRoutesLeaveTheBitsAlone) {
+  Dice dice(5);
+  const std::vector<Expert> experts =
+      random_experts(dice, schemes::kAwq, 5, 330, 200, {.biases = true});
+  const Moe layer(experts);
+  PretendThreads alone(1);
+  ThreadPool pool({.threads = 4});
+  // From no live route, through fewer than tokens, to more than can keep their outputs.
+  for (const auto& [tokens, ids] : {std::pair{2, 5000}, {1, 5}, {30, 25}, {7, 6}, {100, 5}}) {
+    const Matrix x = random_input(dice, DType::F32, tokens, 330);
+    const Routes routes = random_routes(dice, tokens, 3, ids);
+    const Matrix y = run(layer, x, routes, alone);
+    EXPECT_EQ(run(layer, x, routes, pool).bytes, y.bytes) << tokens << " tokens";
+    for (const auto& [threads, nodes] : {std::pair{5, 1}, {4, 2}, {7, 3}, {2, 8}}) {
+      PretendThreads executor(threads, nodes);
+      const Moe spread(experts, {}, {.executor = &executor});
+      EXPECT_EQ(spread.nbytes(), layer.nbytes());
+      EXPECT_EQ(run(spread, x, routes, executor).bytes, y.bytes)
+          << tokens << " tokens on " << nodes << " nodes";
     }
   }
 }

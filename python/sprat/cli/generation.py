@@ -34,16 +34,11 @@ class _Streamer(TextStreamer):
 
 def generate(options: argparse.Namespace) -> None:
     loader = loader_for(options)
-    if not loader.skeleton.can_generate():
-        raise Error(f"{options.model} is {type(loader.skeleton).__name__}, which writes no text")
     tokenizer = load_tokenizer(loader, options.trust_remote_code)
     is_chat = bool(tokenizer.chat_template) and not options.raw
     prompt = _encode(tokenizer, options.prompt, is_chat)
     room = _room_after(prompt, loader.skeleton)
-
-    with explained(f"cannot load {options.model}"), terminal.progress_bar("Loading") as progress:
-        model: Any = loader.load(progress)
-    terminal.note(_summary(model))
+    model = load_model(loader)
 
     settings: dict[str, Any] = {
         "max_new_tokens": min(options.max_tokens, room),
@@ -78,7 +73,20 @@ def _finite_scores(dtype: torch.dtype, _ids: torch.Tensor, scores: torch.Tensor)
     return scores
 
 
+def load_model(loader: Loader) -> Any:
+    """With a progress bar, and then a line about its layers."""
+    context = f"cannot load {loader.files.name}"
+    with explained(context), terminal.progress_bar("Loading") as progress:
+        model = loader.load(progress)
+    terminal.note(_summary(model))
+    return model
+
+
 def load_tokenizer(loader: Loader, trust_remote_code: bool) -> Any:
+    """Raises unless the model can write text."""
+    if not loader.skeleton.can_generate():
+        kind = type(loader.skeleton).__name__
+        raise Error(f"{loader.files.name} is {kind}, which writes no text")
     missing = f"{loader.files.name}: found no tokenizer; needed tokenizer.json"
     has_one = any(loader.files.folder.glob("tokenizer*"))
     with explained(f"{loader.files.name}: cannot load the tokenizer" if has_one else missing):

@@ -26,6 +26,8 @@ PACKAGES += $(if $(filter-out /usr/bin/%,$(shell command -v $(PYTHON))),,python3
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --no-compile
+SGLANG_VENV := build/sglang
+SGLANG_PIP := $(SGLANG_VENV)/bin/python -m pip install --no-compile --quiet
 SOURCES = $(shell find $(wildcard include src python tests examples bench) \
   -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
@@ -34,7 +36,7 @@ CUDA_ROOT = $(realpath $(dir $(realpath $(shell command -v nvcc)))..)
 CUDA_TIDY_FLAGS = -std=c++20 -I$(CURDIR)/src -I$(CURDIR)/include --cuda-path=$(CUDA_ROOT) \
   -isystem $(CUDA_ROOT)/include/cccl --cuda-gpu-arch=sm_90a --cuda-host-only -nocudalib
 
-.PHONY: demo test bench lint format install packages clean
+.PHONY: demo test test-sglang bench lint format install packages clean
 .NOTPARALLEL:
 
 demo: install
@@ -43,6 +45,19 @@ demo: install
 test: lint
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# SGLang pins its own torch, and most of what it depends on needs a GPU.
+test-sglang: $(SGLANG_VENV)/.sglang
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(SGLANG_PIP) --no-deps --no-build-isolation --editable . \
+	  -Cbuild-dir=$(SGLANG_VENV)/build -Ccmake.define.SPRAT_CUDA=OFF
+	$(SGLANG_VENV)/bin/python -m pytest tests/sglang $(PYTEST_FLAGS)
+
+$(SGLANG_VENV)/.sglang: pyproject.toml | packages
+	$(PYTHON) -m venv --clear $(SGLANG_VENV)
+	$(SGLANG_PIP) 'pip>=25.1'
+	$(SGLANG_PIP) --group build --group sglang-on-cpu
+	$(SGLANG_PIP) --no-deps --group sglang
+	@touch $@
 
 bench: install
 	$(BIN)/python bench/linear.py $(BENCH_FLAGS)

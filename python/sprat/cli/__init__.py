@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 import sprat
-from sprat.cli import inspect, quantize, run, terminal, verify
+from sprat.cli import doctor, inspect, quantize, run, serve, terminal, verify
 
-_COMMANDS = (run, inspect, verify, quantize)
+_COMMANDS = (run, serve, inspect, verify, quantize, doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,102 @@
+"""When the plugin takes a model, and which options it refuses. SGLang is a stand-in here."""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+import sglang_layers  # noqa: F401 (it installs the stand-in)
+import sprat
+from sprat.hosts import sglang as plugin
+from sprat.hosts.engine.options import Options
+from sprat.hosts.sglang import refusals
+from support import DATA, ROOT, run_python
+
+UNKNOWN_TO_SGLANG = ("w4afp8_attnfp8", DATA / "w4afp8-attnfp8-moe")
+
+
+@pytest.fixture
+def activate(monkeypatch):
+    spy = mock.Mock(side_effect=plugin.check_version)
+    monkeypatch.setattr(plugin, "activate", spy)
+    return spy
+
+
+def choose(asked, declared, folder=DATA, is_draft=False):
+    def verify(config):
+        config.quantization = config.quantization or declared
+        if config.quantization != declared or declared not in (None, "fp8"):
+            raise ValueError("SGLang's own message")
+
+    config = SimpleNamespace(quantization=asked, model_path=str(folder), revision=None)
+    config.is_draft_model, config.is_draft_quantization_explicit = is_draft, False
+    config._parse_quant_hf_config = lambda: declared and {"quant_method": declared}
+    plugin._choose(verify, config)
+    return config.quantization
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ((None, None), None),
+        ((None, "fp8"), "fp8"),
+        (("sprat", "fp8"), "sprat"),
+        (("SPRAT", None), "sprat"),
+        ((None, *UNKNOWN_TO_SGLANG), "sprat"),
+        (("w4afp8_attnfp8", *UNKNOWN_TO_SGLANG), "sprat"),
+        (("sprat", None, DATA, True), None),
+        (("sprat", "fp8", DATA, True), "sprat"),
+    ],
+)
+def test_takes_what_it_is_asked_for_and_what_sglang_lacks(activate, arguments, expected):
+    assert choose(*arguments) == expected
+    assert activate.called == (expected == "sprat")
+
+
+@pytest.mark.parametrize(
+    "arguments", [(None, "hqq"), ("fp8", *UNKNOWN_TO_SGLANG), ("typo", *UNKNOWN_TO_SGLANG)]
+)
+def test_other_failures_stay_sglangs(activate, arguments):
+    with pytest.raises(ValueError, match="SGLang's own message"):
+        choose(*arguments)
+
+
+@pytest.mark.parametrize("version", ["0.5.23", "1.1.0"])
+def test_another_release_is_refused_only_when_sprat_is_needed(activate, monkeypatch, version):
+    monkeypatch.setattr(sys.modules["sglang.version"], "__version__", version)
+    assert choose(None, "fp8") == "fp8"
+    for arguments in (("sprat", "fp8"), (None, *UNKNOWN_TO_SGLANG)):
+        with pytest.raises(sprat.Error, match=f"found SGLang {version}, .* sglang>=1.0.1,<1.1"):
+            choose(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flag"),
+    [
+        ({"load_format": "dummy"}, "--load-format dummy:"),
+        ({"enable_lora": True}, "--enable-lora:"),
+        ({"moe_a2a_backend": "deepep"}, "--moe-a2a-backend deepep:"),
+        ({"cpu_offload_gb": 4}, "--cpu-offload-gb 4: set SPRAT_GPU_EXPERTS"),
+        ({"moe_runner_backend": "marlin", "_moe_runner_backend_explicitly_set": True}, "marlin:"),
+    ],
+)
+def test_options_are_refused_by_their_flag(arguments, flag):
+    refusals.check_arguments({"load_format": "auto", "moe_runner_backend": "marlin"}.get)
+    with pytest.raises(sprat.Error, match=flag):
+        refusals.check_arguments(arguments.get)
+
+
+@pytest.mark.parametrize("name", ["SPRAT_ACTIVATIONS", "SPRAT_QUANTIZE"])
+def test_a_bad_variable_is_named(monkeypatch, name):
+    monkeypatch.setenv(name, "")
+    assert Options.from_environment() == Options()
+    monkeypatch.setenv(name, "plenty")
+    with pytest.raises(sprat.Error, match=f"{name}: .*plenty"):
+        Options.from_environment()
+
+
+def test_the_plugin_imports_neither_torch_nor_the_extension():
+    assert 'sprat = "sprat.hosts.sglang:register"' in (ROOT / "pyproject.toml").read_text()
+    program = "import sys, sprat.hosts.sglang; print({'torch', 'sprat._core'} & set(sys.modules))"
+    assert run_python("-c", program).stdout == "set()\n"

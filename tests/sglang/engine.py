@@ -47,6 +47,13 @@ def compare(answers, dense):
     return error, regret
 
 
+if __name__ == "__mp_main__" and "torch_native" in sys.argv[1]:
+    # SGLang's choice for this backend gets latent attention wrong, with or without sprat.
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    method = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *batch: method)
+
 if __name__ == "__main__":
     import sglang
 

@@ -99,7 +99,7 @@ def _is_left_to_sprat(config: Any, asked: str | None) -> bool:
     from sprat.hub import ModelFiles
 
     try:
-        folder = ModelFiles(config.model_path, config.revision).folder
+        folder = ModelFiles(config.model_path, config.revision, only_configs=True).folder
         return _core.Checkpoint.dialect_of(folder) != "none"
     except Error:
         return False

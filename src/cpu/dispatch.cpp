@@ -45,10 +45,8 @@ bool has_amx() {
 
 /// Half of the vector units of AMD's cores cannot multiply, so they unpack 4-bit integers for free.
 void decode_int4_in_registers(KernelSet& set) {
-  constexpr int kExpandFrom = 129;
   for (const Operand operand : {Operand::Int8, Operand::Int16}) {
-    set.multipliers[static_cast<int>(Code::Int4)][static_cast<int>(operand)].expand_from =
-        kExpandFrom;
+    set.multipliers[static_cast<int>(Code::Int4)][static_cast<int>(operand)].expand = nullptr;
   }
 }
 #endif

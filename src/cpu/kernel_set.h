@@ -20,8 +20,9 @@ inline constexpr int kCodeCount = static_cast<int>(Code::F32) + 1;
 inline constexpr int kCacheLine = 64;
 /// How far ahead of its reads a kernel prefetches: enough to cover the latency of memory.
 inline constexpr int kPrefetchDistance = 8192;
-/// The most tokens whose sums any kernel keeps in registers.
+/// The most tokens in a tile as wide as a panel, and in one of any width.
 inline constexpr int kMostTileTokens = 6;
+inline constexpr int kMostNarrowTileTokens = 8;
 /// A matrix unit takes half of a panel at a time, and tokens in sixteens.
 inline constexpr int kMatrixTokens = 16;
 inline constexpr int kMatrixPanelRows = kPanelRows / 2;
@@ -40,6 +41,7 @@ SPRAT_INLINE constexpr T smaller(T a, T b) {
 /// Takes an integer because the address may lie past the end of anything.
 SPRAT_INLINE void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  asm volatile("" ::);  // g++ drops the calls of a function that does nothing but prefetch.
 }
 
 /// Prefetches a stream of weights into the second-level cache, a little at a time.
@@ -67,8 +69,8 @@ SPRAT_INLINE constexpr int chunk_columns(Operand operand) {
 /// the last.
 struct SpanTerms {
   float scale;
-  /// Minus the sum of the input codes, times the weights' zero point unless headers hold it.
-  /// Integer sums wrap, so they are unsigned.
+  /// Minus the sum of the input codes, times the weights' zero point unless headers hold it, as a
+  /// lane of integer sums starts from it. Those wrap, so they are unsigned.
   uint32_t offset;
 };
 
@@ -128,7 +130,7 @@ using TileKernel = void (*)(const Chunk& chunk, const std::byte* records, float*
 
 struct TileKernels {
   int most_tokens = 0;
-  TileKernel for_tokens[kMostTileTokens + 1] = {};
+  TileKernel for_tokens[kMostNarrowTileTokens + 1] = {};
 };
 
 /// Decodes weights once, for many tokens: a panel's rows for tiles, and `kMatrixPanelRows` from
@@ -171,21 +173,30 @@ struct Multiplier {
   void (*encode)(const InputPlan& plan, const float* row, const float* group_scales,
                  const Records& records, int64_t token) = nullptr;
   TileKernels stored;         ///< Decode in registers. There are none with prescaling.
-  Expander expand = nullptr;  ///< Null where the codes already are operands.
+  Expander expand = nullptr;  ///< Null where it never pays.
   TileKernels expanded;
   int expand_from = 0;  ///< From how many tokens `expand` and `expanded` are faster than `stored`.
   /// Adds to `sums` [tokens, `kPanelRows`] on a matrix unit. It takes the place of tile kernels.
   void (*matrix)(const PanelProduct& product, float* sums) = nullptr;
   Prescaling prescaling = Prescaling::None;
+  bool scales_chunks = false;  ///< All inputs of a chunk must share their scale.
   int longest_span = 0;
+  int byte_columns = 0;     ///< How many weights of 1 an int8 sum can take, times inputs of 128.
+  int largest_operand = 0;  ///< Of int8 weights, whose smallest is 0.
   uint32_t zero = 0;  ///< The operand of a weight of 0, without zero points.
   float factor = 1;   ///< A code's value over its operand's.
   Cost cost;
 };
 
-/// What a matrix unit multiplies: codes as bytes, codes as bf16, or whole weights as bf16.
-enum class MatrixForm : uint8_t { Bytes, Codes, Prescaled };
-inline constexpr int kMatrixFormCount = static_cast<int>(MatrixForm::Prescaled) + 1;
+/// The multipliers that a path may have beside its plain one for each operand type.
+enum class Variant : uint8_t {
+  ShortInt8,        ///< Tiles for short spans.
+  ShortInt16,
+  MatrixBytes,      ///< A matrix unit, on codes as bytes,
+  MatrixCodes,      ///< on codes as bf16,
+  MatrixPrescaled,  ///< or on whole weights as bf16.
+};
+inline constexpr int kVariantCount = static_cast<int>(Variant::MatrixPrescaled) + 1;
 
 /// A token's way through one expert. One of its weights is 1.
 struct Route {
@@ -209,7 +220,7 @@ struct OutputTile {
 struct KernelSet {
   const char* name = nullptr;
   Multiplier multipliers[kCodeCount][kOperandCount] = {};
-  Multiplier matrix_multipliers[kCodeCount][kMatrixFormCount] = {};
+  Multiplier variants[kCodeCount][kVariantCount] = {};
 
   /// Widens a token to fp32 and multiplies it by `factor`, then by `factors` unless that is null.
   void (*load_row)(const void* input, DType dtype, float factor, const float* factors,

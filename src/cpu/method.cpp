@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <limits>
 #include <tuple>
 
@@ -69,6 +70,14 @@ Encoding choose_encoding(const PackedWeight& weight, Activations activations, Op
   return integers ? Encoding::Wide : Encoding::Float;
 }
 
+/// Sums start from the zero point's offset and may wrap meanwhile, so only their end must fit.
+int longest_byte_span(const Layout& layout, const Multiplier& multiplier, Encoding encoding) {
+  const int64_t weight = layout.header.has_zeros ? multiplier.largest_operand : multiplier.zero;
+  const int64_t input = encoding == Encoding::Int8 ? 127 : 128;
+  const int64_t columns = int64_t{multiplier.byte_columns} * 128 / (weight * input);
+  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(columns)));
+}
+
 InputPlan plan_input(const PackedWeight& weight, Activations activations,
                      const Multiplier& multiplier) {
   const Layout& layout = weight.layout;
@@ -88,6 +97,9 @@ InputPlan plan_input(const PackedWeight& weight, Activations activations,
   }
   input.block = std::min(input.block, one_scale);
   input.span = std::min(input.span, one_scale);
+  if (multiplier.operand == Operand::Int8) {
+    input.span = std::min(input.span, longest_byte_span(layout, multiplier, input.encoding));
+  }
   if (multiplier.prescaling == Prescaling::None)
     input.span = std::min(input.span, layout.run_length);
   return input;
@@ -121,6 +133,7 @@ Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activ
   const auto consider = [&](const Multiplier& multiplier) {
     if (!may_use(multiplier, weight, activations, dtype)) return;
     const InputPlan input = plan_input(weight, activations, multiplier);
+    if (multiplier.scales_chunks && input.block < chunk_columns(multiplier.operand)) return;
     const float cost = cost_of(multiplier.cost, input.span, tokens);
     if (cost >= least) return;
     least = cost;
@@ -128,7 +141,7 @@ Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activ
   };
   const auto code = static_cast<int>(weight.layout.code);
   std::ranges::for_each(kernels.multipliers[code], consider);
-  if (tokens > 1) std::ranges::for_each(kernels.matrix_multipliers[code], consider);
+  std::ranges::for_each(kernels.variants[code], consider);
   return best;
 }
 

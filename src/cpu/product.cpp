@@ -57,22 +57,24 @@ void prefetch_bytes(uintptr_t first, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch_line(first + offset);
 }
 
-/// Each tile prefetches the next `share` bytes from `ahead`. Given `scattered`, it also prefetches
-/// the rows that its routes add to: the hardware cannot foresee them, and all at once would stall.
+/// The hardware cannot foresee the outputs' rows, and stores would wait for them one by one.
+void prefetch_outputs(const OutputTile& out, int64_t first, int64_t tokens) {
+  for (int64_t token = first; token < first + tokens; ++token) {
+    const int64_t row = out.routes == nullptr ? token : out.routes[token].token;
+    prefetch_bytes(reinterpret_cast<uintptr_t>(out.data) + row * out.row_bytes,
+                   kPanelRows * size_of(out.dtype));
+  }
+}
+
+/// Each tile prefetches the next `share` bytes from `ahead`, and its part of `out` if there is one.
 void multiply_tiles(const TileKernels& kernels, const Tiling& tiling, const Chunk& chunk,
                     const std::byte* records, int64_t stride, float* sums, uintptr_t ahead,
-                    int share, const OutputTile* scattered = nullptr) {
-  const Route* route = scattered == nullptr ? nullptr : scattered->routes;
-  for (int tile = 0; tile < tiling.tiles; ++tile, ahead += share) {
+                    int share, const OutputTile* out = nullptr) {
+  for (int64_t tile = 0, first = 0; tile < tiling.tiles; ++tile, ahead += share) {
     const int64_t tokens = tiling.size + (tile < tiling.larger ? 1 : 0);
-    for (int64_t token = 0; route != nullptr && token < tokens; ++token, ++route) {
-      prefetch_bytes(
-          reinterpret_cast<uintptr_t>(scattered->data) + route->token * scattered->row_bytes,
-          kPanelRows * sizeof(float));
-    }
-    kernels.for_tokens[tokens](chunk, records, sums, ahead);
-    records += tokens * stride;
-    sums += tokens * kPanelRows;
+    if (out != nullptr) prefetch_outputs(*out, first, tokens);
+    kernels.for_tokens[tokens](chunk, records + first * stride, sums + first * kPanelRows, ahead);
+    first += tokens;
   }
 }
 
@@ -166,12 +168,7 @@ void add_by_matrices(const PackedWeight& weight, const Method& method, int64_t p
     product.ahead.end = reinterpret_cast<uintptr_t>(weight.panel(panel + 1));
     product.ahead.sequel = reinterpret_cast<uintptr_t>(sequel);
   }
-  // The hardware cannot foresee the outputs' rows, and stores would wait for them one by one.
-  for (int token = 0; token < out.tokens; ++token) {
-    const int64_t row = out.routes == nullptr ? token : out.routes[token].token;
-    prefetch_bytes(reinterpret_cast<uintptr_t>(out.data) + row * out.row_bytes,
-                   kPanelRows * size_of(out.dtype));
-  }
+  prefetch_outputs(out, 0, out.tokens);
   multiplier.matrix(product, sums);
 }
 
@@ -204,6 +201,7 @@ void prepare_token(const PackedWeight& weight, const Method& method, const Input
   float* row_end = row + padded_row_floats(weight);
   float* group_scales = method.input.encoding == Encoding::Codes ? row_end : nullptr;
   const float* factors = weight.input_scales.empty() ? nullptr : weight.input_scales.data();
+  prefetch_token(method, records, token);
   row[-1] = 0;
   std::fill(row + columns, row_end, 0.0F);
   method.kernels->load_row(input.data, input.dtype, input.factor, factors, columns, row);

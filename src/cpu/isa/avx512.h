@@ -49,6 +49,11 @@ struct Avx512 : Vectors<64> {
     return words(_mm512_shuffle_epi8(entries, raw(indices)));
   }
 
+  /// Replaces each half of a lane by the table's entry for its low five bits.
+  SPRAT_INLINE static Words look_up_halves(const uint16_t* table, Words indices) {
+    return words(_mm512_permutexvar_epi16(raw(indices), load_unaligned<__m512i>(table)));
+  }
+
   SPRAT_INLINE static Words sort_halves(Words pairs) {
     constexpr Halves kLowThenHigh = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                      1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};

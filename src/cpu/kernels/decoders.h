@@ -20,13 +20,19 @@ inline constexpr float kE2m1Values[16] = {0, 0.5,  1,  1.5,  2,  3,  4,  6,
 /// The lowest bit of a column in a word of 4-bit codes.
 SPRAT_INLINE constexpr int nibble_shift(int column) { return column % 4 * 8 + column / 4 * 4; }
 
-/// For `look_up_halves`. Its values must fit a bf16.
-struct Bf16Table {
-  template <class ValueOf>
-  consteval explicit Bf16Table(ValueOf value_of) {
-    for (int index = 0; index < 32; ++index) {
-      entries[index] = static_cast<uint16_t>(__builtin_bit_cast(uint32_t, value_of(index)) >> 16);
-    }
+/// A part of 16-bit operands holds this column, and the next but one.
+SPRAT_INLINE constexpr int first_of_pair(int part) { return part / 2 * 4 + part % 2; }
+
+/// Of a value that fits a bf16.
+SPRAT_INLINE constexpr uint16_t bf16_bits(float value) {
+  return static_cast<uint16_t>(__builtin_bit_cast(uint32_t, value) >> 16);
+}
+
+/// For `look_up_halves`.
+struct HalfTable {
+  template <class EntryOf>
+  consteval explicit HalfTable(EntryOf entry_of) {
+    for (int index = 0; index < 32; ++index) entries[index] = entry_of(index);
   }
 
   uint16_t entries[32] = {};
@@ -50,6 +56,7 @@ struct IntegerDecoder : Bytes {
 
   SPRAT_INLINE static Words part(Words words, int index) {
     if constexpr (kOperand == Operand::Int8) return Bytes::bytes(words, index);
+    if constexpr (requires { Bytes::shorts(words, index); }) return Bytes::shorts(words, index);
     const Words bytes = Bytes::bytes(words, index / 2);
     if (index % 2 == 0) return bytes & 0x00FF00FF;
     return reinterpret_cast<Words>(reinterpret_cast<typename Isa::Halves>(bytes) >> 8);
@@ -93,6 +100,14 @@ struct E2m1Bytes {
   SPRAT_INLINE static Words bytes(Words words, int index) {
     return Isa::look_up(kBytes, Int4Bytes<Isa>::bytes(words, index));
   }
+
+  static constexpr HalfTable kShorts{[](int index) { return kBytes[index % 16]; }};
+
+  SPRAT_INLINE static Words shorts(Words words, int index)
+    requires requires { Isa::look_up_halves(kShorts.entries, words); }
+  {
+    return Isa::look_up_halves(kShorts.entries, words >> nibble_shift(first_of_pair(index)));
+  }
 };
 
 template <int kColumnsPerWord>
@@ -120,10 +135,10 @@ struct PlainDecoder : FloatCodes<32 / bits_of(kCode)> {
 template <class Isa>
 struct E2m1ToBf16 : FloatCodes<8> {
   using Words = typename Isa::Words;
-  static constexpr Bf16Table kTable{[](int index) { return kE2m1Values[index % 16]; }};
+  static constexpr HalfTable kTable{[](int index) { return bf16_bits(kE2m1Values[index % 16]); }};
 
   SPRAT_INLINE static Words part(Words words, int index) {
-    return Isa::look_up_halves(kTable.entries, words >> nibble_shift(index / 2 * 4 + index % 2));
+    return Isa::look_up_halves(kTable.entries, words >> nibble_shift(first_of_pair(index)));
   }
 };
 
@@ -147,6 +162,7 @@ struct E4m3ToF32 : FloatCodes<4> {
 template <class Isa>
 struct E4m3ToBf16 : FloatCodes<4> {
   using Words = typename Isa::Words;
+  static constexpr int kExpandFrom = kExpandCheapFrom;
 
   struct Tables {
     uint8_t low[128];
@@ -166,13 +182,7 @@ struct E4m3ToBf16 : FloatCodes<4> {
   SPRAT_INLINE static Words part(Words words, int index) {
     const Words low = Isa::look_up_128(kTables.low, words);
     const Words high = Isa::look_up_128(kTables.high, words) | (words & 0x80808080);
-    return index == 0 ? low_bytes_of(low, high << 8) : low_bytes_of(low >> 8, high);
-  }
-
- private:
-  /// Takes bytes 0 and 2 from `low`, and the others from `high`.
-  SPRAT_INLINE static Words low_bytes_of(Words low, Words high) {
-    return ((low ^ high) & 0x00FF00FF) ^ high;
+    return index == 0 ? Isa::pair_even_bytes(low, high) : Isa::pair_odd_bytes(low, high);
   }
 };
 

@@ -148,7 +148,7 @@ class Encoder {
           if constexpr (kOperand == Operand::Int16) Isa::store_u16(codes, out);
         }
       }
-      *terms = {step.size, 0 - Isa::sum_of_lanes(sum) * plan.zero};
+      *terms = {step.size, Products<Isa, kOperand>::total(-sum * plan.zero)};
     }
   }
 };

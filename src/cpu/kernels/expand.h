@@ -71,7 +71,7 @@ class CenteredInt4 {
  private:
   /// Keeps each byte from 1 to 31, so that none borrows from the next.
   static constexpr int kBias = 16;
-  static constexpr Bf16Table kTable{[](int index) { return static_cast<float>(index - kBias); }};
+  static constexpr HalfTable kTable{[](int index) { return bf16_bits(static_cast<float>(index - kBias)); }};
 
   Words biases_;
 };
@@ -92,11 +92,11 @@ class ThroughFloats {
   }
 
   SPRAT_INLINE Words part(Words words, int index) const {
-    const int column = index / 2 * 4 + index % 2;
+    const int column = first_of_pair(index);
     const Floats low = weight(words, column);
     const Floats high = weight(words, column + 2);
     if constexpr (kPrescaling == Prescaling::Rounded) return Isa::pair_as_bf16(low, high);
-    return reinterpret_cast<Words>(low) >> 16 | (reinterpret_cast<Words>(high) & 0xFFFF0000);
+    return Isa::pair_high_halves(reinterpret_cast<Words>(low), reinterpret_cast<Words>(high));
   }
 
  private:

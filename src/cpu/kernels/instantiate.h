@@ -14,11 +14,14 @@
 
 namespace sprat::cpu {
 
-template <class Isa, Operand kOperand, class Decoder, int kTokens>
+/// Tiles for up to `kTokens` tokens. Each has four vectors of rows if that leaves `kSpare` registers
+/// for every one of them to load and decode in, and otherwise two.
+template <class Isa, Operand kOperand, class Decoder, int kTokens, int kSpare = 2, bool kShortSpans = false>
 void add_tiles(TileKernels& tiles) {
-  static_assert(kTokens <= kMostTileTokens);
-  if constexpr (kTokens > 1) add_tiles<Isa, kOperand, Decoder, kTokens - 1>(tiles);
-  tiles.for_tokens[kTokens] = Tile<Isa, kOperand, Decoder, kTokens>::multiply;
+  static_assert(kTokens <= kMostNarrowTileTokens);
+  if constexpr (kTokens > 1) add_tiles<Isa, kOperand, Decoder, kTokens - 1, kSpare, kShortSpans>(tiles);
+  constexpr int kVectors = 4 * ((kShortSpans ? 2 : 1) * kTokens + kSpare) <= Isa::kRegisters ? 4 : 2;
+  tiles.for_tokens[kTokens] = Tile<Isa, kOperand, Decoder, kTokens, kVectors, kShortSpans>::multiply;
   tiles.most_tokens = kTokens;
 }
 
@@ -34,7 +37,7 @@ Multiplier& start_multiplier(KernelSet& set, Code code) {
   return multiplier;
 }
 
-template <class Isa, Code kCode, Operand kOperand, class Decoder>
+template <class Isa, Code kCode, Operand kOperand, class Decoder, int kTokens = Isa::kDecodingTokens, int kSpare = 2>
 Multiplier& add_multiplier(KernelSet& set) {
   Multiplier& multiplier = start_multiplier<Isa, kOperand>(set, kCode);
   multiplier.zero = Decoder::kZero;
@@ -42,7 +45,7 @@ Multiplier& add_multiplier(KernelSet& set) {
   if constexpr (Decoder::kColumns == Verbatim<Isa, kOperand>::kColumns) {
     multiplier.stored = multiplier.expanded;
   } else {
-    add_tiles<Isa, kOperand, Decoder, Isa::kDecodingTokens>(multiplier.stored);
+    add_tiles<Isa, kOperand, Decoder, kTokens, kSpare>(multiplier.stored);
     multiplier.expand = expand<Isa, kOperand, Unscaled<Decoder>>;
     multiplier.cost.decode = 1;
     // With few registers, decoding spills them, so it is never cheap for long.
@@ -58,17 +61,35 @@ void add_prescaled_multiplier(KernelSet& set) {
   Multiplier& multiplier = start_multiplier<Isa, Operand::BF16>(set, kCode);
   multiplier.expand = expand<Isa, Operand::BF16, ThroughFloats<Isa, Values, kPrescaling>>;
   multiplier.prescaling = kPrescaling;
-  multiplier.cost.decode = 8;
+  multiplier.cost = {.decode = 4.5F, .product = 1, .span = 6};
+}
+
+template <class Isa, Code kCode, Operand kOperand, class Bytes>
+void add_integer_multiplier(KernelSet& set, Variant for_short_spans) {
+  using Decoder = IntegerDecoder<Isa, Bytes, kOperand>;
+  constexpr int kTokens = kOperand == Operand::Int8 && Isa::kRegisters > 16 ? 6 : Isa::kDecodingTokens;
+  Multiplier& plain = add_multiplier<Isa, kCode, kOperand, Decoder, kTokens>(set);
+  if constexpr (kOperand == Operand::Int8) {
+    plain.largest_operand = Bytes::kLargest;
+    plain.byte_columns = Isa::kByteColumns;
+  }
+  if constexpr (Isa::kRegisters > 16) {
+    Multiplier& variant = set.variants[static_cast<int>(kCode)][static_cast<int>(for_short_spans)];
+    variant = plain;
+    add_tiles<Isa, kOperand, Decoder, Isa::kTileTokens, 3, true>(variant.stored);
+    variant.expand = nullptr;
+    variant.scales_chunks = kOperand == Operand::Int16;
+    // Narrow tiles load and decode more for each product.
+    variant.cost.product *= 1.06F;
+    variant.cost.span = variant.scales_chunks ? 2.5F : 4;
+  }
 }
 
 template <class Isa, Code kCode, class Bytes>
 void add_integer_multipliers(KernelSet& set) {
-  add_multiplier<Isa, kCode, Operand::Int16, IntegerDecoder<Isa, Bytes, Operand::Int16>>(set);
-  constexpr int kSafeColumns = Isa::kByteColumns / Bytes::kLargest;
-  if constexpr (kSafeColumns >= kShortestRun) {
-    using Decoder = IntegerDecoder<Isa, Bytes, Operand::Int8>;
-    Multiplier& multiplier = add_multiplier<Isa, kCode, Operand::Int8, Decoder>(set);
-    while (multiplier.longest_span > kSafeColumns) multiplier.longest_span /= 2;
+  add_integer_multiplier<Isa, kCode, Operand::Int16, Bytes>(set, Variant::ShortInt16);
+  if constexpr (Isa::kByteColumns / Bytes::kLargest >= kShortestRun) {
+    add_integer_multiplier<Isa, kCode, Operand::Int8, Bytes>(set, Variant::ShortInt8);
   }
 }
 
@@ -106,7 +127,8 @@ void add_kernels(KernelSet& set) {
 /// What bf16 dot products add to a path.
 template <class Isa>
 void add_bf16_kernels(KernelSet& set) {
-  add_multiplier<Isa, Code::E4M3, Operand::BF16, E4m3ToBf16<Isa>>(set);
+  // Its tables take registers, and its look-ups hide only behind the products of many tokens.
+  add_multiplier<Isa, Code::E4M3, Operand::BF16, E4m3ToBf16<Isa>, kMostNarrowTileTokens, 4>(set);
   add_plain_multiplier<Isa, Code::BF16, Operand::BF16>(set);
   add_prescaled_multiplier<Isa, Code::Int4, Int4Values<Isa>, Prescaling::Rounded>(set);
   add_prescaled_multiplier<Isa, Code::E2M1, E2m1Values<Isa>, Prescaling::Exact>(set);

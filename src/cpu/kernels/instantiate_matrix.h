@@ -20,9 +20,9 @@ void use_matrices(Multiplier& multiplier, float decode) {
 template <class Isa, class Bytes>
 void add_byte_matrices(KernelSet& set, Code code, float decode) {
   const auto index = static_cast<int>(code);
-  Multiplier& multiplier = set.matrix_multipliers[index][static_cast<int>(MatrixForm::Bytes)];
+  Multiplier& multiplier = set.variants[index][static_cast<int>(Variant::MatrixBytes)];
   multiplier = set.multipliers[index][static_cast<int>(Operand::Int8)];
-  if (multiplier.expand != nullptr) {
+  if constexpr (Bytes::kColumns != kWordBytes) {
     using Converter = Unscaled<IntegerDecoder<Isa, Bytes, Operand::Int8>>;
     multiplier.expand = expand<Isa, Operand::Int8, Converter, kMatrixPanelRows>;
   }
@@ -32,9 +32,9 @@ void add_byte_matrices(KernelSet& set, Code code, float decode) {
 template <class Isa>
 void add_bf16_matrices(KernelSet& set, Code code, Prescaling prescaling, Expander expander,
                        float decode) {
-  const MatrixForm form =
-      prescaling == Prescaling::None ? MatrixForm::Codes : MatrixForm::Prescaled;
-  Multiplier& multiplier = set.matrix_multipliers[static_cast<int>(code)][static_cast<int>(form)];
+  const Variant variant =
+      prescaling == Prescaling::None ? Variant::MatrixCodes : Variant::MatrixPrescaled;
+  Multiplier& multiplier = set.variants[static_cast<int>(code)][static_cast<int>(variant)];
   multiplier.encode =
       set.multipliers[static_cast<int>(Code::BF16)][static_cast<int>(Operand::BF16)].encode;
   multiplier.expand = expander;

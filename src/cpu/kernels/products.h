@@ -11,9 +11,8 @@ struct Products {
   using Floats = typename Isa::Floats;
 
   static constexpr bool kIsInteger = kOperand == Operand::Int8 || kOperand == Operand::Int16;
-  /// Whether each lane is one integer all along, and so can start from an offset.
-  static constexpr bool kSumsAreIntegers =
-      kOperand == Operand::Int16 || (kOperand == Operand::Int8 && !Isa::kSplitsByteSums);
+  /// Whether a lane holds two 16-bit sums: of its first two columns, and of its last two.
+  static constexpr bool kSplitsSums = kOperand == Operand::Int8 && Isa::kSplitsByteSums;
   static constexpr int kPerLane = kWordBytes / operand_bytes(kOperand);
 
   SPRAT_INLINE static auto zero() {
@@ -38,7 +37,29 @@ struct Products {
     }
   }
 
-  SPRAT_INLINE static Floats to_floats(Words sums) { return Isa::to_floats(sums); }
+  /// One lane of sums that holds the total of `values`, which has a column in each lane.
+  SPRAT_INLINE static uint32_t total(Words values) {
+    if constexpr (kSplitsSums) {
+      static_assert(Isa::kLanes == 8);
+      const uint32_t both = Isa::sum_of_lanes(values << Words{0, 0, 16, 16, 0, 0, 16, 16});
+      return both + ((both & 0x8000) << 1);  // Returns what a negative first sum borrowed.
+    } else {
+      return Isa::sum_of_lanes(values);
+    }
+  }
+
+  /// Such a lane times each row's zero point.
+  SPRAT_INLINE static Words multiples(uint32_t lane, Words zeros) {
+    if constexpr (!kSplitsSums) return zeros * lane;
+    using Halves = typename Isa::Halves;
+    return reinterpret_cast<Words>(reinterpret_cast<Halves>(zeros | zeros << 16) *
+                                   reinterpret_cast<Halves>(Isa::splat(lane)));
+  }
+
+  SPRAT_INLINE static Floats to_floats(Words sums) {
+    if constexpr (kSplitsSums) sums = Isa::finish_bytes(sums);
+    return Isa::to_floats(sums);
+  }
   SPRAT_INLINE static Floats to_floats(Floats sums) { return sums; }
 };
 

@@ -8,7 +8,10 @@
 
 namespace sprat::cpu {
 
-template <class Isa, Operand kOperand, class Decoder, int kTokens>
+/// It covers the panel `kVectors` vectors of rows at a time. With `kShortSpans` it holds the scaled
+/// sums in registers too, and adds them to memory once for the chunk. An int16 chunk has one input
+/// scale, which waits until then.
+template <class Isa, Operand kOperand, class Decoder, int kTokens, int kVectors, bool kShortSpans>
 class Tile {
  public:
   /// A `TileKernel`.
@@ -20,12 +23,13 @@ class Tile {
       const std::byte* words = chunk.words + row * kWordBytes;
       const std::byte* inputs = records;
       const std::byte* terms = records + terms_offset(kOperand);
+      Scaled held = {};
       for (int column = 0; column < chunk.columns; terms += sizeof(SpanTerms)) {
         column = smaller(column + chunk.span, chunk.columns);
         const std::byte* inputs_end = records + column * operand_bytes(kOperand);
         Partial partial[kChains] = {};
-        if constexpr (Arithmetic::kSumsAreIntegers) {
-          add_offsets(chunk.format, header, row, terms, partial[0]);
+        if constexpr (Arithmetic::kIsInteger) {
+          start_from_offsets(chunk.format, header, row, terms, partial[0]);
         }
         do {
           prefetch(ahead);
@@ -39,12 +43,13 @@ class Tile {
           inputs += kParts * kWordBytes;
         } while (inputs != inputs_end);
         settle(partial);
-        add_scaled(chunk, header, row, terms, partial[0], sums + row);
+        add_scaled(chunk, header, row, terms, partial[0], held, sums + row);
         if ((column & (chunk.run_length - 1)) == 0) {
           header += chunk.header_stride;
           words += chunk.words_gap;
         }
       }
+      if constexpr (kShortSpans) add_held(records + terms_offset(kOperand), held, sums + row);
     }
   }
 
@@ -55,14 +60,13 @@ class Tile {
 
   static constexpr int kParts = Decoder::kColumns / Arithmetic::kPerLane;
   static constexpr int64_t kRecordBytes = record_bytes(kOperand);
-  /// As much of the panel's width as the registers hold, leaving room to decode.
-  static constexpr int kVectors = 4 * (kTokens + 2) <= Isa::kRegisters ? 4 : 2;
+  static constexpr bool kScalesSpans = kOperand != Operand::F32 && !(kShortSpans && kOperand == Operand::Int16);
   static constexpr int kRows = kVectors * Isa::kLanes;
   static_assert(kPanelRows % kRows == 0);
   /// One token has too few sums to hide a product's latency. Only integer sums may be split, since
   /// a token's result must not depend on its tile.
   static constexpr int kChains =
-      kTokens == 1 && kParts > 1 && Arithmetic::kSumsAreIntegers&& Isa::kRegisters > 16 ? 2 : 1;
+      kTokens == 1 && kParts > 1 && Isa::kRegisters > 16 && Arithmetic::kIsInteger ? 2 : 1;
 
   /// Large tiles serve many tokens, whose records outgrow the second-level cache or come from
   /// another thread. Each turn of the inner loop fetches this many bytes of the next tile's.
@@ -71,6 +75,7 @@ class Tile {
       kTokens > 3 ? ceil_div<int>(kTokens * kRecordBytes, kTurns) : 0;
 
   using Partial = typename Arithmetic::Sums[kTokens][kVectors];
+  using Scaled = Floats[kTokens][kVectors];
 
   template <class Body>
   SPRAT_INLINE static void each(Body body) {
@@ -91,18 +96,28 @@ class Tile {
 
   SPRAT_INLINE static void add_products(const std::byte* words, const std::byte* inputs,
                                         Partial (&partial)[kChains]) {
+    const auto decode = [&](int part, int v) __attribute__((always_inline)) {
+      return Decoder::part(load_unaligned<Words>(words + v * sizeof(Words)), part);
+    };
+    const auto add = [&](int part, int token, int v, Words weights) __attribute__((always_inline)) {
+      const std::byte* input = inputs + token * kRecordBytes + part * kWordBytes;
+      auto& sum = partial[part % kChains][token][v];
+      sum = Arithmetic::add(sum, weights, Isa::splat(load_unaligned<uint32_t>(input)));
+    };
+    if constexpr (kTokens == 1) {
+      // Finishing one word before the next keeps a decoder's common terms from spilling.
+      each([&](int token, int v) {
+#pragma GCC unroll 8
+        for (int part = 0; part < kParts; ++part) add(part, token, v, decode(part, v));
+      });
+      return;
+    }
 #pragma GCC unroll 8
     for (int part = 0; part < kParts; ++part) {
       Words weights[kVectors];
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        weights[v] = Decoder::part(load_unaligned<Words>(words + v * sizeof(Words)), part);
-      }
-      each([&](int token, int v) {
-        const std::byte* input = inputs + token * kRecordBytes + part * kWordBytes;
-        auto& sum = partial[part % kChains][token][v];
-        sum = Arithmetic::add(sum, weights[v], Isa::splat(load_unaligned<uint32_t>(input)));
-      });
+      for (int v = 0; v < kVectors; ++v) weights[v] = decode(part, v);
+      each([&](int token, int v) { add(part, token, v, weights[v]); });
     }
   }
 
@@ -121,34 +136,44 @@ class Tile {
   }
 
   /// Accounts for the zero points, exactly: sum((w - zero) x) = sum(w x) - zero sum(x).
-  SPRAT_INLINE static void add_offsets(const HeaderFormat& format, const std::byte* header, int row,
+  SPRAT_INLINE static void start_from_offsets(const HeaderFormat& format, const std::byte* header, int row,
                                        const std::byte* terms, Partial& partial) {
     if (!format.has_zeros) {
-      return each([&](int token, int v) { partial[token][v] += terms_of(terms, token).offset; });
+      return each([&](int token, int v) { partial[token][v] = Isa::splat(terms_of(terms, token).offset); });
     }
     const std::byte* zeros = header + format.scale_bytes + row;
     each([&](int token, int v) {
-      partial[token][v] += Isa::load_u8(zeros + v * Isa::kLanes) * terms_of(terms, token).offset;
+      partial[token][v] = Arithmetic::multiples(terms_of(terms, token).offset, Isa::load_u8(zeros + v * Isa::kLanes));
     });
   }
 
   /// Takes each sum through all of its steps in turn, so that they overlap on different units.
   SPRAT_INLINE static void add_scaled(const Chunk& chunk, const std::byte* header, int row,
-                                      const std::byte* terms, Partial& partial, float* sums) {
-    if constexpr (Arithmetic::kIsInteger && !Arithmetic::kSumsAreIntegers) {
-      each([&](int token, int v) { partial[token][v] = Isa::finish_bytes(partial[token][v]); });
-      add_offsets(chunk.format, header, row, terms, partial);
-    }
+                                      const std::byte* terms, Partial& partial, Scaled& held, float* sums) {
     Floats scales[kVectors];
     decode_scales<Isa>(chunk.format, header, row, scales);
     float input_scale = 1;
     each([&](int token, int v) {
       if (v == 0) input_scale = terms_of(terms, token).scale;
       Floats product = Arithmetic::to_floats(partial[token][v]);
-      if constexpr (kOperand != Operand::F32) product *= input_scale;
-      float* sum = sums + token * kPanelRows + v * Isa::kLanes;
-      Isa::store(Isa::multiply_add(product, scales[v], load_unaligned<Floats>(sum)), sum);
+      if constexpr (kScalesSpans) product *= input_scale;
+      if constexpr (kShortSpans) {
+        held[token][v] = Isa::pin(Isa::multiply_add(product, scales[v], held[token][v]));
+      } else {
+        add_to(sums + token * kPanelRows + v * Isa::kLanes, product, scales[v]);
+      }
     });
+  }
+
+  SPRAT_INLINE static void add_held(const std::byte* terms, const Scaled& held, float* sums) {
+    each([&](int token, int v) {
+      add_to(sums + token * kPanelRows + v * Isa::kLanes, held[token][v],
+             Isa::splat(kScalesSpans ? 1.0F : terms_of(terms, token).scale));
+    });
+  }
+
+  SPRAT_INLINE static void add_to(float* sum, Floats values, Floats scales) {
+    Isa::store(Isa::multiply_add(values, scales, load_unaligned<Floats>(sum)), sum);
   }
 };
 

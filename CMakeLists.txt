@@ -72,6 +72,7 @@ add_subdirectory(src/reference)
 add_subdirectory(src/layouts)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/hybrid)
 add_subdirectory(src/layers)
 add_subdirectory(src/tools)
 

@@ -5,11 +5,13 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "sprat/activation.h"
 #include "sprat/activations.h"
 #include "sprat/context.h"
 #include "sprat/expert.h"
+#include "sprat/hybrid.h"
 
 namespace sprat {
 
@@ -25,6 +27,8 @@ struct MoeOptions {
   /// The share of a call's routes that are expected to name one of these experts, as on one rank
   /// of several. It only guides the cost models.
   double route_share = 1;
+  /// For a layer on a GPU that keeps some experts in host memory.
+  HybridOptions hybrid{};
 };
 
 /// Which experts each token takes: two matrices [tokens, top_k] on the layer's device.
@@ -43,6 +47,10 @@ struct MoeLaunch {
 
 /// y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t]), with the experts packed for one
 /// device. Like `Linear`, a layer is immutable, and copies share the packed weights.
+///
+/// A hybrid layer takes and gives tensors on its GPU, and runs some experts on the CPU meanwhile.
+/// Its calls take turns: eager ones see to that, and graphs that hold it must share a stream.
+/// Destroying it waits for the GPU.
 class Moe {
  public:
   /// The experts have one shape, and may differ in format. The layer does not keep them.
@@ -54,8 +62,9 @@ class Moe {
   int64_t intermediate_features() const;
   const MoeOptions& options() const;
 
-  /// Bytes taken from the allocator.
+  /// Bytes taken from the allocator, and those of them that are host memory.
   size_t nbytes() const;
+  size_t host_nbytes() const;
 
   /// Enough for any input of up to `tokens` rows with `top_k` routes each. It stops growing at long
   /// prompts, which go in chunks.
@@ -68,6 +77,35 @@ class Moe {
   /// no expert gets zeros.
   void forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
                const RunContext& context) const;
+
+  // The rest is for hybrid layers, and is harmless on any other.
+
+  /// `forward` in two steps, between which the caller can queue work for the GPU to do while the
+  /// CPU runs. The first reads `x` and the routing. `y` and the workspace are in use until the
+  /// second.
+  void submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+              const RunContext& context) const;
+  void collect(Stream stream) const;
+
+  /// A call whose CPU half fails gives NaN. This then throws, once, with the cause; so does the
+  /// next call. It does not wait for calls in flight.
+  void check() const;
+
+  /// In ascending order.
+  std::vector<int32_t> gpu_experts() const;
+
+  /// It waits for the GPU. Only a hybrid layer counts anything.
+  HybridUsage usage() const;
+
+  /// Swaps up to `most_moves` of the CPU's busiest experts with the GPU's idlest, starts counting
+  /// anew, and returns how many came to the GPU. Captured graphs stay valid. It waits for the GPU,
+  /// and no graph may be launched meanwhile. The allocator supplies room for two experts.
+  int64_t rebalance(int64_t most_moves = kMostExperts, const Allocator& allocator = allocate);
+
+  /// Changes the model's output, for speed. In calls of up to 32 tokens, the `routes` lightest
+  /// routes of each token are left out if they are the CPU's, and are added to the output of the
+  /// call of `next` that follows. The two layers then serve one sequence of calls at a time.
+  void defer_to(Moe& next, int routes);
 
  private:
   struct State;

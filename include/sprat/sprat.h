@@ -4,6 +4,7 @@
 
 #include "sprat/checkpoint.h"      // IWYU pragma: export
 #include "sprat/error.h"           // IWYU pragma: export
+#include "sprat/hybrid.h"          // IWYU pragma: export
 #include "sprat/inspect.h"         // IWYU pragma: export
 #include "sprat/kv_cache.h"        // IWYU pragma: export
 #include "sprat/layouts.h"         // IWYU pragma: export

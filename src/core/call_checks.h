@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <type_traits>
 
 #include "sprat/context.h"
 #include "sprat/tensor.h"
@@ -38,6 +39,14 @@ struct CallChecks {
 
 constexpr ConstMatrixView read_only(const MatrixView& view) {
   return {view.data, view.dtype, view.rows, view.columns, view.device, view.row_stride};
+}
+
+template <class View>
+View rows_of(View view, Range rows) {
+  using Byte = std::conditional_t<std::is_same_v<View, MatrixView>, std::byte, const std::byte>;
+  view.data = static_cast<Byte*>(view.data) + rows.begin * view.row_stride * size_of(view.dtype);
+  view.rows = rows.size();
+  return view;
 }
 
 }  // namespace sprat

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/call_checks.h"
 #include "sprat/moe.h"
 
 namespace sprat {
@@ -9,6 +10,17 @@ namespace sprat {
 /// Among how many experts the routes are spread, of which a layer holds `held`.
 inline int64_t routed_experts(int64_t held, const MoeOptions& options) {
   return std::llround(static_cast<double>(held) / options.route_share);
+}
+
+/// For a part of a layer that holds some of its experts.
+inline MoeOptions options_for_share(MoeOptions options, int64_t held, int64_t experts) {
+  options.route_share *= static_cast<double>(held) / static_cast<double>(experts);
+  options.hybrid = {};
+  return options;
+}
+
+inline Routing rows_of(const Routing& routing, Range tokens) {
+  return {rows_of(routing.ids, tokens), rows_of(routing.weights, tokens)};
 }
 
 /// A layer's experts, packed for one device with one set of options: all that `Moe` knows of a

@@ -71,21 +71,15 @@ void spread_to_runs(std::span<const int32_t> run_groups, const T* __restrict of_
   for (const int32_t group : run_groups) *out++ = of_group[group - first_group];
 }
 
-/// Reads `rows` of one part into the band, from the band's row `first`.
-void read_part(const Weight& part, Range rows, const ColumnPlan& plan, bool has_run_scales,
-               int64_t first, Band& band) {
-  const Code code = part.scheme().code;
+/// Reads the factors of `rows` of one part into the band, from the band's row `first`.
+void read_part_factors(const Weight& part, Range rows, const ColumnPlan& plan, bool has_run_scales,
+                       int64_t first, Band& band) {
   const Range groups = part.groups();
-  const int64_t used_bytes = plan.columns * unpacked_bytes(code);
-  const int64_t row_bytes = plan.packed_columns * unpacked_bytes(code);
   std::vector<float> scales(rows.size() * groups.size());
   std::vector<uint8_t> zeros(scales.size());
-  std::vector<uint8_t> scratch;
   part.read_scales(rows, groups, scales.data());
   part.read_zeros(rows, groups, zeros.data());
-  widen(code, zeros);
-  part.read_codes(rows, {0, plan.columns}, &band.codes[first * row_bytes], row_bytes);
-
+  widen(part.scheme().code, zeros);
   for (int64_t row = 0; row < rows.size(); ++row) {
     const int64_t at = first + row;
     band.row_scales[at] = part.row_scale(rows.begin + row) * (has_run_scales ? 1 : scales[row]);
@@ -97,6 +91,19 @@ void read_part(const Weight& part, Range rows, const ColumnPlan& plan, bool has_
       spread_to_runs(plan.run_groups, &scales[row * groups.size()], groups.begin,
                      &band.scales[at * plan.runs()]);
     }
+  }
+}
+
+/// The same for the codes, once the band has its zero points.
+void read_part_codes(const Weight& part, Range rows, const ColumnPlan& plan, int64_t first,
+                     Band& band) {
+  const Code code = part.scheme().code;
+  const int64_t used_bytes = plan.columns * unpacked_bytes(code);
+  const int64_t row_bytes = plan.packed_columns * unpacked_bytes(code);
+  std::vector<uint8_t> scratch;
+  part.read_codes(rows, {0, plan.columns}, &band.codes[first * row_bytes], row_bytes);
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    const int64_t at = first + row;
     const std::span<uint8_t> codes(&band.codes[at * row_bytes], used_bytes);
     if (is_plain(code)) {  // One group, so the order is natural.
       std::memset(codes.data() + used_bytes, 0, row_bytes - used_bytes);
@@ -134,26 +141,45 @@ ColumnPlan Segment::plan_columns(RunLimits limits) const {
   return sprat::plan_columns(parts_.front().column_groups(), limits);
 }
 
-void Segment::read(Range rows, const ColumnPlan& plan, Band& band) const {
-  const auto zero = static_cast<uint8_t>(midpoint(code()));
-  const int64_t row_bytes = plan.packed_columns * unpacked_bytes(code());
-  band.codes.resize(rows.size() * row_bytes);
-  band.scales.assign(rows.size() * plan.runs(), 1);
-  band.zeros.assign(rows.size() * plan.runs(), zero);
-  band.row_scales.assign(rows.size(), 0);
-  const int64_t real_rows = std::clamp<int64_t>(rows_ - rows.begin, 0, rows.size());
-  std::fill(band.codes.begin() + real_rows * row_bytes, band.codes.end(), zero);
+std::vector<Segment> Segment::parts() const {
+  std::vector<Segment> segments;
+  segments.reserve(parts_.size());
+  for (const Weight& part : parts_) segments.push_back(split({&part, 1}).front());
+  return segments;
+}
 
-  const bool run_scales = has_run_scales();
+/// Calls `visit(part, its rows, the first one's place in `rows`)`.
+template <class Visitor>
+void Segment::for_each_overlap(Range rows, Visitor visit) const {
   int64_t part_begin = 0;
   for (const Weight& part : parts_) {
     const Range overlap{std::max<int64_t>(rows.begin - part_begin, 0),
                         std::min(rows.end - part_begin, part.rows())};
-    if (overlap.size() > 0) {
-      read_part(part, overlap, plan, run_scales, part_begin + overlap.begin - rows.begin, band);
-    }
+    if (overlap.size() > 0) visit(part, overlap, part_begin + overlap.begin - rows.begin);
     part_begin += part.rows();
   }
+}
+
+void Segment::read_factors(Range rows, const ColumnPlan& plan, Band& band) const {
+  band.scales.assign(rows.size() * plan.runs(), 1);
+  band.zeros.assign(rows.size() * plan.runs(), static_cast<uint8_t>(midpoint(code())));
+  band.row_scales.assign(rows.size(), 0);
+  const bool run_scales = has_run_scales();
+  for_each_overlap(rows, [&](const Weight& part, Range overlap, int64_t first) {
+    read_part_factors(part, overlap, plan, run_scales, first, band);
+  });
+}
+
+void Segment::read(Range rows, const ColumnPlan& plan, Band& band) const {
+  read_factors(rows, plan, band);
+  const int64_t row_bytes = plan.packed_columns * unpacked_bytes(code());
+  band.codes.resize(rows.size() * row_bytes);
+  const int64_t real_rows = std::clamp<int64_t>(rows_ - rows.begin, 0, rows.size());
+  std::fill(band.codes.begin() + real_rows * row_bytes, band.codes.end(),
+            static_cast<uint8_t>(midpoint(code())));
+  for_each_overlap(rows, [&](const Weight& part, Range overlap, int64_t first) {
+    read_part_codes(part, overlap, plan, first, band);
+  });
 }
 
 }  // namespace sprat

@@ -47,8 +47,16 @@ class Segment {
 
   /// `rows` may pass the last row. Throws if an E4M3 code is NaN, so kernels never meet one.
   void read(Range rows, const ColumnPlan& plan, Band& band) const;
+  /// The same without the codes.
+  void read_factors(Range rows, const ColumnPlan& plan, Band& band) const;
+
+  /// Each part as a segment of its own.
+  std::vector<Segment> parts() const;
 
  private:
+  template <class Visitor>
+  void for_each_overlap(Range rows, Visitor visit) const;
+
   std::vector<Weight> parts_;
   int64_t rows_ = 0;
 };

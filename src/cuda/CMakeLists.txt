@@ -19,6 +19,7 @@ endforeach()
 
 sprat_component(cuda
   cost_model.cpp
+  expert_images.cpp
   gpu.cpp
   gpu_experts.cpp
   gpu_segment.cpp

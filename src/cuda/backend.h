@@ -16,6 +16,9 @@ namespace sprat::cuda {
 
 bool is_built();
 
+/// Only in a build without CUDA.
+[[noreturn]] void refuse_without_cuda(int device);
+
 int device_count();
 
 /// "hopper" or "portable", from the GPU and `SPRAT_CUDA_KERNELS`. Throws if sprat cannot use it.

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "cuda/backend.h"
 #include "cuda/cost_model.h"
+#include "cuda/expert_images.h"
 
 namespace sprat::cuda {
 namespace {
@@ -19,46 +20,6 @@ constexpr size_t kMostChunkBytes = size_t{1} << 30;
 constexpr int kMostUnsortedRoutes = 256;
 constexpr int kNarrowestSortedGroup = kGroupings[1].wide_slots;
 constexpr size_t kSectionAlignment = 256;
-
-/// Packs one image for each expert, and stacks those of one shape.
-template <class Pack>
-std::vector<std::unique_ptr<Stack>> pack_projection(std::span<const Expert> experts, const Gpu& gpu,
-                                                    const PackContext& context, Pack pack) {
-  struct Pile {
-    std::vector<PackedImage> images;
-    std::vector<int32_t> places;
-  };
-  std::vector<Pile> piles;
-  for (size_t index = 0; index < experts.size(); ++index) {
-    PackedImage image = pack(experts[index]);
-    auto pile =
-        std::ranges::find(piles, image.shape, [](const Pile& p) { return p.images[0].shape; });
-    if (pile == piles.end()) pile = piles.insert(pile, {{}, std::vector(experts.size(), -1)});
-    pile->places[index] = static_cast<int32_t>(pile->images.size());
-    pile->images.push_back(std::move(image));
-  }
-  if (piles.size() == 1) piles[0].places.clear();
-  std::vector<std::unique_ptr<Stack>> stacks;
-  stacks.reserve(piles.size());
-  for (Pile& pile : piles) stacks.push_back(Stack::upload(gpu, pile.images, pile.places, context));
-  return stacks;
-}
-
-std::vector<Segment> gate_and_up(const Expert& expert) {
-  return Segment::split(std::array{*expert.gate, expert.up});
-}
-
-template <class View>
-View rows_of(View view, int64_t first, int64_t count) {
-  using Byte = std::conditional_t<std::is_same_v<View, MatrixView>, std::byte, const std::byte>;
-  view.data = static_cast<Byte*>(view.data) + first * view.row_stride * size_of(view.dtype);
-  view.rows = count;
-  return view;
-}
-
-ConstMatrixView as_input(const MatrixView& view) {
-  return {view.data, view.dtype, view.rows, view.columns, view.device, view.row_stride};
-}
 
 }  // namespace
 
@@ -107,21 +68,14 @@ struct GpuExperts::Workspace {
 /// Queues the launches of one chunk of tokens.
 class GpuExperts::Chunk {
  public:
-  Chunk(const GpuExperts& layer, const GroupLists& lists, bool rounds, const Routing& routing,
-        const RunContext& context)
+  Chunk(const GpuExperts& layer, const GroupLists& lists, const Batch& batch,
+        const Routing& routing, const RunContext& context)
       : layer_(layer),
         lists_(lists),
-        rounds_(rounds),
+        batch_(batch),
         context_(context),
         tokens_(static_cast<int>(routing.ids.rows)),
-        routes_{.ids = routing.ids.data,
-                .id_stride = routing.ids.row_stride,
-                .has_wide_ids = routing.ids.dtype == DType::I64,
-                .top_k = static_cast<int>(routing.ids.columns),
-                .experts = layer.experts_,
-                .weights = static_cast<const std::byte*>(routing.weights.data),
-                .weight_stride_bytes = stride_bytes(routing.weights),
-                .weight_type = routing.weights.dtype},
+        routes_(routes_of(routing, batch.experts, batch.first_id)),
         space_(layer, tokens_ * routes_.top_k) {}
 
   void run(const ConstMatrixView& x, const MatrixView& y) {
@@ -141,7 +95,7 @@ class GpuExperts::Chunk {
       activate(gate, up, activated);
     }
     const MatrixView products = buffer(space_.products, layer_.hidden_, space_.hidden_stride);
-    project(layer_.down_, as_input(activated), products);
+    project(layer_.down_, read_only(activated), products);
     combine(products, y);
   }
 
@@ -196,7 +150,7 @@ class GpuExperts::Chunk {
 
   /// For `plan`'s blocks to fetch ahead, if the routes' down projections fit well within L2.
   Product::NextWeights down_weights(const Plan& plan) const {
-    const Product down = layer_.down_.front()->product({}, {});
+    const Product down = layer_.down_.front()->product({}, {}, batch_.images);
     const int64_t bytes = down.places.image_bytes;
     if (layer_.down_.size() > 1 || 3 * bytes * lists_.wide.most > layer_.gpu_.l2_bytes) return {};
     const auto image_bytes = static_cast<unsigned>(bytes);
@@ -207,18 +161,19 @@ class GpuExperts::Chunk {
                bool activates = false) const {
     const bool takes_tokens = &projection != &layer_.down_;
     for (const auto& stack : projection) {
-      const InputPath path = layer_.path(*stack, takes_tokens, rounds_, x.dtype);
+      const InputPath path = layer_.path(*stack, takes_tokens, batch_.rounds, x.dtype);
       const bool is_ready = stack->reads_in_place(x, path);
       const bool reads_tokens = is_ready && takes_tokens && uses_mma();
       Inputs inputs = Stack::in_place(x);
       if (!is_ready) {
         inputs = stack->prepare(x, path, context_,
                                 {routes(takes_tokens && layer_.options_.weight_on_input), tokens_,
-                                 lists_.slots, takes_tokens});
+                                 lists_.slots, takes_tokens},
+                                batch_.images);
       } else if (takes_tokens && !reads_tokens) {
         inputs = scatter(inputs);  // Tensor copies cannot gather.
       }
-      Product product = stack->product(inputs, y);
+      Product product = stack->product(inputs, y, batch_.images);
       product.activates = activates;
       product.activation = layer_.options_.activation;
       for (const auto& [list, offset] :
@@ -256,18 +211,15 @@ class GpuExperts::Chunk {
     const Combining job{.routes = routes(!layer_.options_.weight_on_input),
                         .products = static_cast<uint16_t*>(products.data),
                         .product_stride = products.row_stride,
-                        .out = static_cast<std::byte*>(y.data),
-                        .out_stride_bytes = stride_bytes(y),
-                        .dtype = y.dtype,
-                        .columns = layer_.hidden_,
-                        .stores_pieces = size_of(y.dtype) == 2 && has_whole_rows(y, kPieceBytes)};
-    const dim3 grid(tokens_, ceil_div(job.columns, kRowThreads * kThreadColumns));
+                        .out = output_rows(y),
+                        .accumulates = batch_.accumulates};
+    const dim3 grid(tokens_, ceil_div(job.out.columns, kRowThreads * kThreadColumns));
     kernels().combine_routes.launch({.grid = grid, .block = {kRowThreads}}, context_.stream, job);
   }
 
   const GpuExperts& layer_;
   const GroupLists& lists_;
-  bool rounds_;
+  const Batch& batch_;
   const RunContext& context_;
   int tokens_;
   Routes routes_;
@@ -281,27 +233,36 @@ GpuExperts::GpuExperts(std::span<const Expert> experts, const MoeOptions& option
       experts_(static_cast<int>(experts.size())),
       hidden_(static_cast<int>(experts.front().up.columns())),
       intermediate_(static_cast<int>(experts.front().up.rows())),
-      is_interleaved_(std::ranges::all_of(experts, [](const Expert& expert) {
-        return expert.gate && gate_and_up(expert).size() == 1;
-      })) {
-  const auto project = [&](auto pack) { return pack_projection(experts, gpu_, context, pack); };
-  const auto alone = [&](const Weight& weight, std::span<const float> bias) {
-    return pack_image(Segment::split({&weight, 1}).front(), bias, *context.executor);
-  };
-  if (is_interleaved_) {
-    up_ = project([&](const Expert& expert) {
-      std::vector<float> bias = expert.gate_bias;
-      bias.resize(intermediate_);
-      bias.insert(bias.end(), expert.up_bias.begin(), expert.up_bias.end());
-      return pack_image(gate_and_up(expert).front(), bias, *context.executor,
-                        RowOrder::Interleaved);
-    });
-  } else {
-    if (experts.front().gate)
-      gate_ = project([&](const Expert& e) { return alone(*e.gate, e.gate_bias); });
-    up_ = project([&](const Expert& expert) { return alone(expert.up, expert.up_bias); });
+      is_interleaved_(interleaves(experts)) {
+  for (int image = 0; Projection* projection : projections()) {
+    *projection = stack_images(experts, is_interleaved_, image++, gpu_, context);
   }
-  down_ = project([&](const Expert& expert) { return alone(expert.down, expert.down_bias); });
+}
+
+GpuExperts::GpuExperts(std::span<const PackedShape> shapes, int capacity, const MoeOptions& options)
+    : gpu_(Gpu::open(options.device.index)),
+      options_(options),
+      experts_(capacity),
+      hidden_(shapes.back().rows),
+      intermediate_(shapes.back().columns),
+      is_interleaved_(options.activation.is_gated() && shapes.size() == 2),
+      lent_shapes_(shapes.begin(), shapes.end()) {
+  for (int image = 0; Projection* projection : projections()) {
+    projection->push_back(std::make_unique<Stack>(gpu_, shapes[image], lent_offset(image)));
+    ++image;
+  }
+}
+
+/// In the order of `image_source`.
+std::vector<GpuExperts::Projection*> GpuExperts::projections() {
+  if (image_count(options_.activation.is_gated(), is_interleaved_) == 2) return {&up_, &down_};
+  return {&gate_, &up_, &down_};
+}
+
+size_t GpuExperts::lent_offset(int image, int expert) const {
+  size_t offset = expert == 0 ? 0 : expert * lent_shapes_.at(image).stride();
+  for (int before = 0; before < image; ++before) offset += experts_ * lent_shapes_[before].stride();
+  return offset;
 }
 
 size_t GpuExperts::nbytes() const {
@@ -311,14 +272,15 @@ size_t GpuExperts::nbytes() const {
 }
 
 int GpuExperts::chunk_tokens(int64_t top_k) const {
-  int routes = std::clamp(kChunkRoutesPerExpert * experts_, kLeastChunkRoutes, kMostChunkRoutes);
+  int routes = static_cast<int>(
+      std::clamp<int64_t>(kChunkRoutesPerExpert * routed_experts(experts_, options_),
+                          kLeastChunkRoutes, kMostChunkRoutes));
   while (routes > top_k && Workspace(*this, routes).bytes > kMostChunkBytes) routes /= 2;
   return static_cast<int>(std::max<int64_t>(routes / top_k, 1));
 }
 
 size_t GpuExperts::workspace_bytes(int64_t tokens, int64_t top_k) const {
-  return Workspace(*this, static_cast<int>(std::min<int64_t>(tokens, chunk_tokens(top_k)) * top_k))
-      .bytes;
+  return Workspace(*this, chunk_routes(tokens, top_k)).bytes;
 }
 
 InputPath GpuExperts::path(const Stack& stack, bool takes_tokens, bool rounds, DType dtype) const {
@@ -362,7 +324,7 @@ GpuExperts::Choice GpuExperts::choose(Question question) const {
   return choices_.get(question, [&] {
     Choice choice{{}, std::numeric_limits<double>::infinity()};
     for (const Grouping grouping : kGroupings) {
-      const GroupLists lists(grouping, question.routes, experts_);
+      const GroupLists lists(grouping, question.routes, experts_, options_.route_share);
       const double time = microseconds(lists, question);
       if (time < choice.microseconds) choice = {lists, time};
     }
@@ -370,7 +332,12 @@ GpuExperts::Choice GpuExperts::choose(Question question) const {
   });
 }
 
-bool GpuExperts::rounds_inputs(int routes) const {
+/// Of a call's first chunk.
+int GpuExperts::chunk_routes(int64_t tokens, int64_t top_k) const {
+  return static_cast<int>(std::min<int64_t>(tokens, chunk_tokens(top_k)) * top_k);
+}
+
+bool GpuExperts::rounds_inputs(int64_t tokens, int64_t top_k) const {
   bool declares = false;
   bool emulates = false;
   for_each_stack([&](const Stack& stack, bool /*takes_tokens*/) {
@@ -379,13 +346,16 @@ bool GpuExperts::rounds_inputs(int routes) const {
   });
   if (!declares || options_.activations == Activations::Wide) return false;
   if (options_.activations == Activations::Declared) return true;
+  const int routes = chunk_routes(tokens, top_k);
   return !emulates && choose({routes, true}).microseconds < choose({routes, false}).microseconds;
 }
 
 MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype) const {
-  const auto routes = static_cast<int>(std::min<int64_t>(tokens, chunk_tokens(top_k)) * top_k);
-  const bool rounds = rounds_inputs(routes);
-  const GroupLists lists = choose({routes, rounds}).lists;
+  return launch(tokens, top_k, dtype, rounds_inputs(tokens, top_k));
+}
+
+MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype, bool rounds) const {
+  const GroupLists lists = choose({chunk_routes(tokens, top_k), rounds}).lists;
   MoeLaunch launch{rounds ? Activations::Declared : Activations::Wide,
                    lists.is_sorted() ? text("groups of {}", lists.wide.width) : "unsorted"};
   if (lists.narrow.most != 0) launch.kernel += text(" and {}", lists.narrow.width);
@@ -396,19 +366,23 @@ MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype) const {
   return launch;
 }
 
+void GpuExperts::add(const Batch& batch, const ConstMatrixView& x, const Routing& routing,
+                     const MatrixView& sums, const RunContext& context) const {
+  const int64_t top_k = routing.ids.columns;
+  const int64_t step = chunk_tokens(top_k);
+  for (int64_t first = 0; first < x.rows; first += step) {
+    const Range tokens{first, std::min(first + step, x.rows)};
+    const GroupLists lists = choose({static_cast<int>(tokens.size() * top_k), batch.rounds}).lists;
+    Chunk(*this, lists, batch, rows_of(routing, tokens), context)
+        .run(rows_of(x, tokens), rows_of(sums, tokens));
+  }
+}
+
 void GpuExperts::forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
                          const RunContext& context) const {
   const DeviceGuard guard(gpu_.index);
-  const int64_t top_k = routing.ids.columns;
-  const int64_t step = std::min<int64_t>(x.rows, chunk_tokens(top_k));
-  const bool rounds = rounds_inputs(static_cast<int>(step * top_k));
-  for (int64_t first = 0; first < x.rows; first += step) {
-    const int64_t count = std::min(step, x.rows - first);
-    const GroupLists lists = choose({static_cast<int>(count * top_k), rounds}).lists;
-    const Routing own{rows_of(routing.ids, first, count), rows_of(routing.weights, first, count)};
-    Chunk(*this, lists, rounds, own, context)
-        .run(rows_of(x, first, count), rows_of(y, first, count));
-  }
+  add({.experts = experts_, .rounds = rounds_inputs(x.rows, routing.ids.columns)}, x, routing, y,
+      context);
 }
 
 bool GpuExperts::try_forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
@@ -417,7 +391,8 @@ bool GpuExperts::try_forward(const ConstMatrixView& x, const Routing& routing, c
   const GroupLists lists(grouping, question.routes, experts_);
   if (microseconds(lists, question) == std::numeric_limits<double>::infinity()) return false;
   const DeviceGuard guard(gpu_.index);
-  Chunk(*this, lists, rounds, routing, context).run(x, y);
+  const Batch all{.experts = experts_, .rounds = rounds};
+  Chunk(*this, lists, all, routing, context).run(x, y);
   return true;
 }
 

@@ -18,6 +18,31 @@ class GpuExperts final : public PackedExperts {
   GpuExperts(std::span<const Expert> experts, const MoeOptions& options,
              const PackContext& context);
 
+  /// A layer without weights, for up to `capacity` experts whose images have these shapes, in the
+  /// order of `image_source`. It runs only by `add`. The options' GPU is current.
+  GpuExperts(std::span<const PackedShape> shapes, int capacity, const MoeOptions& options);
+
+  /// Where a lent block of memory has an expert's image. Past the last image, it gives the block's
+  /// size.
+  size_t lent_offset(int image, int expert = 0) const;
+
+  /// Experts whose images the caller lends.
+  struct Batch {
+    const std::byte* images = nullptr;
+    int first_id = 0;
+    int experts = 0;
+    bool rounds = false;       ///< Inputs, where the weights declare it.
+    bool accumulates = false;  ///< Adds to the output, and does not overwrite it.
+  };
+
+  /// What the options' `activations` come to in such a call.
+  bool rounds_inputs(int64_t tokens, int64_t top_k) const;
+  MoeLaunch launch(int64_t tokens, int64_t top_k, DType dtype, bool rounds) const;
+
+  /// The layer's GPU is current. To accumulate, `sums` is fp32 in whole aligned pieces.
+  void add(const Batch& batch, const ConstMatrixView& x, const Routing& routing,
+           const MatrixView& sums, const RunContext& context) const;
+
   size_t nbytes() const override;
   size_t workspace_bytes(int64_t tokens, int64_t top_k) const override;
   MoeLaunch launch(int64_t tokens, int64_t top_k, DType dtype) const override;
@@ -48,15 +73,16 @@ class GpuExperts final : public PackedExperts {
   struct Workspace;
   class Chunk;
 
+  std::vector<Projection*> projections();
   template <class Visitor>
   void for_each_stack(Visitor visit) const;
   int chunk_tokens(int64_t top_k) const;
+  int chunk_routes(int64_t tokens, int64_t top_k) const;
   InputPath path(const Stack& stack, bool takes_tokens, bool rounds, DType dtype) const;
   bool always_activates_in_product() const;
   bool activates_in_product(const GroupLists& lists) const;
   double microseconds(const GroupLists& lists, Question question) const;
   Choice choose(Question question) const;
-  bool rounds_inputs(int routes) const;
 
   Gpu gpu_;
   MoeOptions options_;
@@ -67,6 +93,7 @@ class GpuExperts final : public PackedExperts {
   Projection gate_;
   Projection up_;
   Projection down_;
+  std::vector<PackedShape> lent_shapes_;
   Memo<Question, Choice> choices_;
 };
 

@@ -5,10 +5,10 @@
 
 namespace sprat::cuda {
 
-GroupLists::GroupLists(Grouping grouping, int routes, int experts)
+GroupLists::GroupLists(Grouping grouping, int routes, int experts, double route_share)
     : wide{.width = grouping.wide_slots}, narrow{.width = grouping.narrow_slots} {
   // An expert's count is close to Poisson, and nearly always within five deviations.
-  const double mean = 1.0 * routes / experts;
+  const double mean = route_share * routes / experts;
   const double reach = 5 * std::sqrt(mean) + 2;
   double total = 0;
   double wide_groups = 0;

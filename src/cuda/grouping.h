@@ -26,7 +26,8 @@ struct GroupList {
 
 struct GroupLists {
   GroupLists() = default;
-  GroupLists(Grouping grouping, int routes, int experts);
+  /// `route_share` is as in `MoeOptions`.
+  GroupLists(Grouping grouping, int routes, int experts, double route_share = 1);
 
   bool is_sorted() const { return wide.width > 1; }
   Grouping grouping() const { return {wide.width, narrow.width}; }

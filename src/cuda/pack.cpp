@@ -5,9 +5,10 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <iterator>
 #include <optional>
 
-#include "core/small_floats.h"
+#include "cuda/scales.h"
 
 namespace sprat::cuda {
 namespace {
@@ -86,31 +87,14 @@ int top_exponent(Code code) {
   return code == Code::F32 ? 14 : 0;
 }
 
-/// Divides by the power of two that gives the largest magnitude that exponent, and returns it.
-float normalize(std::span<float> values, int top) {
+/// Divides by the power of two that brings the largest magnitude to `top`, and returns its
+/// exponent.
+int normalize(std::span<float> values, int top) {
   uint32_t largest = 0;
   for (const float value : values) largest = std::max(largest, bits_as<uint32_t>(value) << 1);
   const int exponent = std::clamp(static_cast<int>(largest >> 24) - 127 - top, -126, 126);
   for (float& value : values) value *= power_of_two(-exponent);
-  return power_of_two(exponent);
-}
-
-/// Stores a normalized scale, and returns whether a kernel will read back the same value.
-bool store_scale(float scale, DType type, std::byte* out) {
-  const auto store = [out](auto code) { std::memcpy(out, &code, sizeof(code)); };
-  switch (type) {
-    case DType::F16: store(float_to_f16(scale)); return f16_to_float(float_to_f16(scale)) == scale;
-    case DType::E4M3: {  // Unsigned, and with no NaN, so its codes reach 480.
-      const auto code =
-          static_cast<uint8_t>(Minifloat<4, 3>::encode(scale * kE4m3ScaleFactor, 480));
-      store(code);
-      return code < 0x80 && Minifloat<4, 3>::decode(code) == scale * kE4m3ScaleFactor;
-    }
-    case DType::E8M0:
-      store(float_to_e8m0(scale));
-      return (bits_as<uint32_t>(scale) & 0x807FFFFF) == 0;
-    default: store(scale); return true;
-  }
+  return exponent;
 }
 
 /// Copies half a panel's rows to every other row of a whole one.
@@ -119,14 +103,15 @@ void spread_rows(const std::vector<T>& half, int64_t side, std::vector<T>& whole
   const size_t width = half.size() / (kPanelRows / 2);
   whole.resize(2 * half.size());
   for (size_t row = 0; row < kPanelRows / 2; ++row) {
-    std::copy_n(&half[row * width], width, &whole[(2 * row + side) * width]);
+    std::copy_n(half.data() + row * width, width, whole.data() + (2 * row + side) * width);
   }
 }
 
 class Packer {
  public:
   Packer(const Segment& segment, std::span<const float> bias, RowOrder order)
-      : segment_(segment), bias_(bias), order_(order) {
+      : segment_(segment), bias_(bias) {
+    if (order == RowOrder::Interleaved) halves_ = segment.parts();
     // E2M1's formats differ in their scale type too, so that chooses between them.
     const auto fits = [&](Format format) {
       return format.code == segment.code() &&
@@ -157,20 +142,37 @@ class Packer {
       Band band;
       Band half;
       for (int panel = next_panel++; panel < image.shape.panels && exact; panel = next_panel++) {
-        read_panel(panel, band, half);
+        read_panel(&Segment::read, panel, band, half);
         if (!pack_panel(panel, scale_type, band, image)) exact = false;
       }
     });
     if (!exact) return std::nullopt;
-    std::ranges::copy(std::as_bytes(std::span(plan_.source_columns)),
-                      image.data.get() + image.shape.source_columns_offset);
-    std::ranges::copy(std::as_bytes(segment_.input_scales()),
-                      image.data.get() + image.shape.input_scales_offset);
-    if (const InputFormat& declared = segment_.input_format(); declared.is_quantized()) {
-      const StoredGrid grid{declared.scale, declared.zero_point};
-      std::memcpy(image.data.get() + image.shape.grid_offset, &grid, sizeof(grid));
-    }
+    std::ranges::copy(input_sections(), image.data.get() + image.shape.inputs_offset());
     return image;
+  }
+
+  Outline outline() const {
+    Outline outline{.plan = plan_, .input_sections = input_sections()};
+    DType scale_type = format().narrow_scale_type();
+    Band band;
+    Band half;
+    for (int64_t panel = 0; panel < ceil_div(segment_.rows(), kPanelRows); ++panel) {
+      // Only fp32 codes are normalized themselves.
+      read_panel(format().code == Code::F32 ? &Segment::read : &Segment::read_factors, panel, band,
+                 half);
+      for (int64_t row = 0; row < kPanelRows; ++row) {
+        outline.row_exponents.push_back(static_cast<int8_t>(normalize_row(band, row)));
+      }
+      const auto is_exact = [&](float scale) {
+        std::array<std::byte, sizeof(float)> stored{};
+        return store_scale(scale, scale_type, stored.data());
+      };
+      if (segment_.has_run_scales() && !std::ranges::all_of(band.scales, is_exact)) {
+        scale_type = DType::F32;
+      }
+    }
+    outline.shape = shape_for(scale_type);
+    return outline;
   }
 
   PackedShape shape_for(DType scale_type) const {
@@ -204,20 +206,33 @@ class Packer {
   }
 
  private:
+  /// The sections that say how inputs are prepared, end to end.
+  std::vector<std::byte> input_sections() const {
+    std::vector<std::byte> bytes;
+    const auto append = [&](auto values) {
+      std::ranges::copy(std::as_bytes(values), std::back_inserter(bytes));
+    };
+    append(std::span(plan_.source_columns));
+    append(segment_.input_scales());
+    if (const InputFormat& declared = segment_.input_format(); declared.is_quantized()) {
+      const StoredGrid grid{declared.scale, declared.zero_point};
+      append(std::span(&grid, 1));
+    }
+    return bytes;
+  }
+
   int runs_per_tile() const { return format().chunk_columns() / plan_.run_length; }
 
   int64_t source_row(int64_t row) const {
-    if (order_ == RowOrder::Natural || row >= segment_.rows()) return row;
+    if (halves_.empty() || row >= segment_.rows()) return row;
     return row / 2 + row % 2 * (segment_.rows() / 2);
   }
 
-  /// Past the last row, an interleaved band holds whatever follows; those rows are never stored.
-  void read_panel(int64_t panel, Band& band, Band& half) const {
+  void read_panel(decltype(&Segment::read) read, int64_t panel, Band& band, Band& half) const {
     const int64_t first = panel * kPanelRows;
-    if (order_ == RowOrder::Natural) return segment_.read({first, first + kPanelRows}, plan_, band);
+    if (halves_.empty()) return (segment_.*read)({first, first + kPanelRows}, plan_, band);
     for (const int64_t side : {0, 1}) {
-      const int64_t source = source_row(first + side);
-      segment_.read({source, source + kPanelRows / 2}, plan_, half);
+      (halves_.at(side).*read)({first / 2, (first + kPanelRows) / 2}, plan_, half);
       spread_rows(half.codes, side, band.codes);
       spread_rows(half.scales, side, band.scales);
       spread_rows(half.zeros, side, band.zeros);
@@ -225,21 +240,24 @@ class Packer {
     }
   }
 
+  /// Returns the exponent that it divided out.
+  int normalize_row(Band& band, int64_t row) const {
+    const int top = top_exponent(format().code);
+    if (segment_.has_run_scales()) {
+      return normalize(std::span(band.scales).subspan(row * plan_.runs(), plan_.runs()), top);
+    }
+    if (format().code != Code::F32) return 0;
+    // Multiplied as fp16, and with no scales to normalize.
+    return normalize({reinterpret_cast<float*>(band.codes.data()) + row * plan_.packed_columns,
+                      static_cast<size_t>(plan_.packed_columns)},
+                     top);
+  }
+
   /// Normalizes the band's rows in place, and stores what undoes that.
   void pack_row_terms(int64_t first_row, Band& band, const PackedImage& image) const {
     std::array<RowTerms, kPanelRows / 2> terms{};
     for (int64_t row = 0; row < kPanelRows; ++row) {
-      std::span<float> factors;
-      if (segment_.has_run_scales()) {
-        factors = std::span(band.scales).subspan(row * plan_.runs(), plan_.runs());
-      } else if (format().code == Code::F32) {
-        // Multiplied as fp16, and with no scales to normalize.
-        factors = {reinterpret_cast<float*>(band.codes.data()) + row * plan_.packed_columns,
-                   static_cast<size_t>(plan_.packed_columns)};
-      }
-      terms[row / 2].scale[row % 2] =
-          band.row_scales[row] *
-          (factors.empty() ? 1 : normalize(factors, top_exponent(format().code)));
+      terms[row / 2].scale[row % 2] = band.row_scales[row] * power_of_two(normalize_row(band, row));
       const int64_t source = source_row(first_row + row);
       if (source < std::ssize(bias_)) terms[row / 2].bias[row % 2] = bias_[source];
     }
@@ -285,7 +303,7 @@ class Packer {
 
   const Segment& segment_;
   std::span<const float> bias_;
-  RowOrder order_;
+  std::vector<Segment> halves_;  ///< Empty in natural order.
   ColumnPlan plan_;
   int format_index_ = 0;
 };
@@ -305,6 +323,10 @@ PackedImage pack_image(const Segment& segment, std::span<const float> bias, Exec
       return std::move(*image);
     }
   }
+}
+
+Outline outline_image(const Segment& segment, RowOrder order) {
+  return Packer(segment, {}, order).outline();
 }
 
 }  // namespace sprat::cuda

@@ -1,29 +1,11 @@
 #include "core/activate.h"
-#include "cuda/device/pairs.cuh"
 #include "cuda/device/route_weight.cuh"
+#include "cuda/device/rows.cuh"
 #include "cuda/route_kernels.h"
 #include "sprat/moe.h"
 
 namespace sprat::cuda {
 namespace {
-
-using Bf16 = Pair<Operand::BF16>;
-
-SPRAT_DEVICE void widen(uint4 piece, float (&values)[kThreadColumns]) {
-  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-  for (int i = 0; i < kThreadColumns; i += 2) {
-    const float2 pair = Bf16::to_floats(words[i / 2]);
-    values[i] = pair.x;
-    values[i + 1] = pair.y;
-  }
-}
-
-template <Operand kOperand>
-SPRAT_DEVICE uint4 narrow(const float (&values)[kThreadColumns]) {
-  const auto word = [&](int i) { return Pair<kOperand>::from_floats(values[i], values[i + 1]); };
-  return {word(0), word(2), word(4), word(6)};
-}
 
 /// Calls `visit(route, token, expert)` for this thread's routes, reading a few ids at a time.
 template <class Visitor>
@@ -145,27 +127,6 @@ __global__ void __launch_bounds__(kRowThreads)
   reinterpret_cast<uint4*>(job.out)[index] = narrow<Operand::BF16>(ups);
 }
 
-SPRAT_DEVICE void store_sums(const Combining& job, int column,
-                             const float (&sums)[kThreadColumns]) {
-  std::byte* out = job.out + blockIdx.x * job.out_stride_bytes + column * size_of(job.dtype);
-  const uint4 piece =
-      job.dtype == DType::BF16 ? narrow<Operand::BF16>(sums) : narrow<Operand::F16>(sums);
-  if (job.stores_pieces) {
-    *reinterpret_cast<uint4*>(out) = piece;
-    return;
-  }
-  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) {
-    const bool is_inside = column + i < job.columns;
-    if (job.dtype == DType::F32) {
-      store_if(is_inside, out + 4 * i, __float_as_uint(sums[i]));
-    } else {
-      store_if(is_inside, out + 2 * i, static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16)));
-    }
-  }
-}
-
 __global__ void __launch_bounds__(kRowThreads)
     combine_routes(const __grid_constant__ Combining job) {
   static_assert(kMostRoutes <= kRowThreads);
@@ -182,10 +143,14 @@ __global__ void __launch_bounds__(kRowThreads)
   } else if (choice < kMostRoutes + kBatch) {
     slots[choice] = -1;
   }
-  __syncthreads();
+  const bool has_routes = __syncthreads_or(choice < job.routes.top_k && slots[choice] >= 0) != 0;
   const int column = static_cast<int>(blockIdx.y * kRowThreads + threadIdx.x) * kThreadColumns;
-  if (column >= job.columns) return;
+  if (column >= job.out.columns || (job.accumulates && !has_routes)) return;
   float sums[kThreadColumns] = {};
+  if (job.accumulates) {
+    const auto* earlier = reinterpret_cast<const uint4*>(job.out.at(token, column));
+    widen(earlier[0], earlier[1], sums);
+  }
 #pragma unroll 1
   for (int first = 0; first < job.routes.top_k; first += kBatch) {
     uint4 pieces[kBatch];
@@ -204,7 +169,7 @@ __global__ void __launch_bounds__(kRowThreads)
         sums[j] = fmaf(values[j], weights[first + i], sums[j]);
     }
   }
-  store_sums(job, column, sums);
+  store(job.out, token, column, sums);
 }
 
 }  // namespace

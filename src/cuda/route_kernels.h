@@ -47,6 +47,19 @@ struct Sorting {
 inline constexpr int kRowThreads = 128;
 inline constexpr int kThreadColumns = 8;
 
+/// A layer's output, of any float type, stride and alignment.
+struct OutputRows {
+  std::byte* data = nullptr;
+  int64_t stride_bytes = 0;
+  DType dtype = DType::BF16;
+  int columns = 0;
+  bool stores_pieces = false;  ///< Each thread's columns are whole and aligned.
+
+  constexpr std::byte* at(int row, int column) const {
+    return data + row * stride_bytes + column * size_of(dtype);
+  }
+};
+
 /// Copies each token to the slots of its routes: all of the prepare stage that 16-bit tokens need,
 /// at one read for each. The grid is (token, columns).
 struct Scattering {
@@ -79,11 +92,8 @@ struct Combining {
   Routes routes;  ///< With no weights, each counts once.
   const uint16_t* products = nullptr;
   int64_t product_stride = 0;  ///< In elements.
-  std::byte* out = nullptr;
-  int64_t out_stride_bytes = 0;
-  DType dtype = DType::BF16;
-  int columns = 0;
-  bool stores_pieces = false;  ///< Rows of `out` are 16-bit, and whole aligned pieces.
+  OutputRows out;
+  bool accumulates = false;  ///< Adds to `out`, which is fp32 and in pieces.
 
   static const void* kernel();
 };

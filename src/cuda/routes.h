@@ -22,6 +22,7 @@ struct Routes {
   bool has_wide_ids = false;
   int top_k = 1;
   int experts = 0;
+  int first_id = 0;  ///< The id of expert 0.
   const std::byte* weights = nullptr;
   int64_t weight_stride_bytes = 0;
   DType weight_type = DType::F32;
@@ -33,7 +34,7 @@ struct Routes {
     const int64_t place = token * id_stride + choice;
     const int64_t id = has_wide_ids ? static_cast<const int64_t*>(ids)[place]
                                     : static_cast<const int32_t*>(ids)[place];
-    return id >= 0 && id < experts ? static_cast<int>(id) : -1;
+    return id >= first_id && id < first_id + experts ? static_cast<int>(id) - first_id : -1;
   }
 
   constexpr int slot(int token, int choice) const {

@@ -13,8 +13,6 @@ namespace {
 constexpr int kInt8SumLimit = 1 << 17;
 /// The widest block of tokens, whose scales are read whole.
 constexpr int64_t kTokenPadding = 256;
-/// Images start on whole cache lines.
-constexpr size_t kImageAlignment = 256;
 
 bool is_per_group(const InputFormat& format) {
   return format.is_quantized() && format.scaling == InputFormat::Scaling::PerGroup;
@@ -65,6 +63,11 @@ struct Workspace {
   size_t bytes;
 };
 
+template <class T>
+const T* section(const std::byte* image, size_t offset) {
+  return offset == 0 ? nullptr : reinterpret_cast<const T*>(image + offset);
+}
+
 }  // namespace
 
 Stack::Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, Places places)
@@ -74,10 +77,16 @@ Stack::Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> mem
       nbytes_(shape.bytes),
       native_(native_operand(gpu, shape)) {}
 
+Stack::Stack(const Gpu& gpu, const PackedShape& shape, size_t lent_offset)
+    : Stack(gpu, shape, nullptr, {nullptr, static_cast<int64_t>(shape.stride())}) {
+  lent_offset_ = lent_offset;
+  nbytes_ = 0;
+}
+
 std::unique_ptr<Stack> Stack::upload(const Gpu& gpu, std::span<PackedImage> images,
                                      std::span<const int32_t> places, const PackContext& context) {
   const PackedShape shape = images.front().shape;
-  const size_t stride = round_up(shape.bytes, kImageAlignment);
+  const size_t stride = shape.stride();
   const size_t bytes = images.size() * stride + places.size_bytes();
   if (!images.front().data) {
     const DeviceGuard guard(gpu.index);
@@ -106,12 +115,6 @@ std::unique_ptr<Stack> Stack::upload(const Gpu& gpu, std::span<PackedImage> imag
              static_cast<int64_t>(stride)});
   stack->nbytes_ = bytes;
   return stack;
-}
-
-template <class T>
-const T* Stack::section(size_t offset) const {
-  if (offset == 0) return nullptr;
-  return reinterpret_cast<const T*>(static_cast<const std::byte*>(memory_.get()) + offset);
 }
 
 InputPath Stack::path(bool rounds, DType dtype) const {
@@ -148,7 +151,8 @@ Inputs Stack::in_place(const ConstMatrixView& x) {
 }
 
 Inputs Stack::prepare(const ConstMatrixView& x, InputPath path, const RunContext& context,
-                      const RoutedRows& routed) const {
+                      const RoutedRows& routed, const std::byte* lent) const {
+  const std::byte* image = first_image(lent);
   const bool is_routed = routed.routes.ids != nullptr;
   const int rows = is_routed ? routed.slots : static_cast<int>(x.rows);
   const Workspace layout(shape(), rows, path.operand);
@@ -165,10 +169,10 @@ Inputs Stack::prepare(const ConstMatrixView& x, InputPath path, const RunContext
       .source_stride_bytes = stride_bytes(x),
       .columns = shape().columns,
       .packed_columns = shape().packed_columns(),
-      .source_columns = section<int32_t>(shape().source_columns_offset),
-      .input_scales = section<float>(shape().input_scales_offset),
+      .source_columns = section<int32_t>(image, shape().source_columns_offset),
+      .input_scales = section<float>(image, shape().input_scales_offset),
       .rounding = rounding,
-      .stored_grid = path.rounds ? section<StoredGrid>(shape().grid_offset) : nullptr,
+      .stored_grid = path.rounds ? section<StoredGrid>(image, shape().grid_offset) : nullptr,
       .group_lanes = group_lanes(shape(), rounding),
       .fits_range = path.operand == Operand::F16 && !is_bounded,
       .stages_row =
@@ -201,9 +205,10 @@ Inputs Stack::prepare(const ConstMatrixView& x, InputPath path, const RunContext
           .padded_tokens = layout.padded_tokens};
 }
 
-Product Stack::product(const Inputs& inputs, const MatrixView& y) const {
-  return {.weights = {.tiles = static_cast<const std::byte*>(memory_.get()),
-                      .row_terms = section<RowTerms>(shape().row_terms_offset),
+Product Stack::product(const Inputs& inputs, const MatrixView& y, const std::byte* lent) const {
+  const std::byte* image = first_image(lent);
+  return {.weights = {.tiles = image,
+                      .row_terms = section<RowTerms>(image, shape().row_terms_offset),
                       .layout = shape().tile,
                       .rows = shape().rows,
                       .panels = shape().panels,

@@ -5,7 +5,8 @@
 #include <span>
 
 #include "cuda/planner.h"
-#include "sprat/context.h"
+#include "cuda/route_kernels.h"
+#include "sprat/moe.h"
 
 namespace sprat::cuda {
 
@@ -32,6 +33,8 @@ class Stack {
  public:
   /// `memory` holds the images at `places`, and `gpu` is the current device.
   Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, Places places = {});
+  /// A stack without memory. Each call lends it some, with the images from `lent_offset` on.
+  Stack(const Gpu& gpu, const PackedShape& shape, size_t lent_offset);
 
   /// Uploads images of one shape, releasing each. `places` is as `Places::of_expert`, or empty.
   static std::unique_ptr<Stack> upload(const Gpu& gpu, std::span<PackedImage> images,
@@ -57,16 +60,18 @@ class Stack {
   static Inputs in_place(const ConstMatrixView& x);
   /// Queues the prepare stage. The stack's GPU is current.
   Inputs prepare(const ConstMatrixView& x, InputPath path, const RunContext& context,
-                 const RoutedRows& routed = {}) const;
+                 const RoutedRows& routed = {}, const std::byte* lent = nullptr) const;
 
-  Product product(const Inputs& inputs, const MatrixView& y) const;
+  Product product(const Inputs& inputs, const MatrixView& y, const std::byte* lent = nullptr) const;
 
  private:
-  template <class T>
-  const T* section(size_t offset) const;
+  const std::byte* first_image(const std::byte* lent) const {
+    return memory_ ? static_cast<const std::byte*>(memory_.get()) : lent + lent_offset_;
+  }
 
   Planner planner_;
   std::shared_ptr<void> memory_;
+  size_t lent_offset_ = 0;
   Places places_;
   size_t nbytes_;
   std::optional<Operand> native_;
@@ -84,6 +89,23 @@ template <class View>
 bool has_whole_rows(const View& view, int bytes) {
   return reinterpret_cast<uintptr_t>(view.data) % bytes == 0 && stride_bytes(view) % bytes == 0 &&
          view.columns * size_of(view.dtype) % bytes == 0;
+}
+
+inline OutputRows output_rows(const MatrixView& y) {
+  return {static_cast<std::byte*>(y.data), stride_bytes(y), y.dtype, static_cast<int>(y.columns),
+          has_whole_rows(y, kThreadColumns * size_of(y.dtype))};
+}
+
+inline Routes routes_of(const Routing& routing, int experts, int first_id = 0) {
+  return {.ids = routing.ids.data,
+          .id_stride = routing.ids.row_stride,
+          .has_wide_ids = routing.ids.dtype == DType::I64,
+          .top_k = static_cast<int>(routing.ids.columns),
+          .experts = experts,
+          .first_id = first_id,
+          .weights = static_cast<const std::byte*>(routing.weights.data),
+          .weight_stride_bytes = stride_bytes(routing.weights),
+          .weight_type = routing.weights.dtype};
 }
 
 }  // namespace sprat::cuda

@@ -23,7 +23,7 @@ void write_zeros(const MatrixView& y, Range tokens) {
   }
 }
 
-class CpuExperts final : public PackedExperts {
+class CpuExperts final : public ExpertLayer {
  public:
   CpuExperts(const KernelSet& kernels, std::vector<PackedWeight> weights, const MoeOptions& options)
       : kernels_(kernels),
@@ -39,6 +39,10 @@ class CpuExperts final : public PackedExperts {
 
   size_t workspace_bytes(int64_t tokens, int64_t top_k) const override {
     return Workspace(strides_, std::min(tokens, chunk_tokens(top_k)), top_k, nullptr).bytes;
+  }
+
+  Activations activations(int64_t tokens, int64_t top_k) const override {
+    return methods_for(tokens, top_k, DType::F32).activations;
   }
 
   MoeLaunch launch(int64_t tokens, int64_t top_k, DType dtype) const override {
@@ -97,9 +101,9 @@ class CpuExperts final : public PackedExperts {
 
 }  // namespace
 
-std::unique_ptr<PackedExperts> experts_over(const KernelSet& kernels,
-                                            std::vector<PackedWeight> weights,
-                                            const MoeOptions& options) {
+std::unique_ptr<ExpertLayer> experts_over(const KernelSet& kernels,
+                                          std::vector<PackedWeight> weights,
+                                          const MoeOptions& options) {
   return std::make_unique<CpuExperts>(kernels, std::move(weights), options);
 }
 

@@ -1,0 +1,5 @@
+set(sources deferral_test.cpp host_half_test.cpp placement_test.cpp)
+if(SPRAT_CUDA)
+  list(APPEND sources conversion_test.cpp layer_test.cpp ordering_test.cpp)
+endif()
+sprat_test(hybrid ${sources})

@@ -10,14 +10,17 @@
 
 namespace sprat::python {
 
-/// Takes memory from `empty`, which returns a torch tensor of that many bytes.
-inline PackContext pack_context(nb::handle empty, uintptr_t stream) {
-  const auto allocator = [empty](size_t bytes, Device /*device*/) {
+/// Takes memory from `empty`, which returns a torch tensor for a size and a device's number.
+inline Allocator allocator_of(nb::handle empty) {
+  return [empty](size_t bytes, Device device) {
     const nb::gil_scoped_acquire gil;
-    const nb::object tensor = empty(bytes);
+    const nb::object tensor = empty(bytes, device.is_cuda() ? device.index : -1);
     return owned_by(std::bit_cast<void*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")())), tensor);
   };
-  return {.allocator = allocator, .stream = std::bit_cast<Stream>(stream)};
+}
+
+inline PackContext pack_context(nb::handle empty, uintptr_t stream) {
+  return {.allocator = allocator_of(empty), .stream = std::bit_cast<Stream>(stream)};
 }
 
 inline RunContext run_context(uintptr_t stream, uintptr_t workspace, size_t workspace_bytes) {

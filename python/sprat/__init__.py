@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from sprat.errors import Error
 
 if TYPE_CHECKING:
-    from sprat import kv_cache, layouts, reference, tools
+    from sprat import kv_cache, layouts, placement, reference, tools
     from sprat.activation import Activation
     from sprat.checkpoint import Checkpoint
     from sprat.devices import default_device, kernel_path
     from sprat.hosts.transformers import load
     from sprat.linear import Launch, Linear
-    from sprat.moe import Moe, MoeLaunch
+    from sprat.moe import HybridUsage, Moe, MoeLaunch, rebalance
     from sprat.router import route
     from sprat.weight import Weight, quantize
 
@@ -21,6 +21,7 @@ __all__ = [
     "Activation",
     "Checkpoint",
     "Error",
+    "HybridUsage",
     "Launch",
     "Linear",
     "Moe",
@@ -31,7 +32,9 @@ __all__ = [
     "kv_cache",
     "layouts",
     "load",
+    "placement",
     "quantize",
+    "rebalance",
     "reference",
     "route",
     "tools",
@@ -42,6 +45,7 @@ __all__ = [
 _HOMES = {
     "Activation": "activation",
     "Checkpoint": "checkpoint",
+    "HybridUsage": "moe",
     "Launch": "linear",
     "Linear": "linear",
     "Moe": "moe",
@@ -51,9 +55,10 @@ _HOMES = {
     "kernel_path": "devices",
     "load": "hosts.transformers",
     "quantize": "weight",
+    "rebalance": "moe",
     "route": "router",
 }
-_SUBMODULES = ("kv_cache", "layouts", "reference", "tools")
+_SUBMODULES = ("kv_cache", "layouts", "placement", "reference", "tools")
 
 
 def __getattr__(name: str) -> object:

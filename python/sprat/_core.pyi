@@ -83,7 +83,7 @@ class Linear:
         bias: CapsuleType | None,
         device: int,
         activations: str,
-        empty: Callable[[int], torch.Tensor],
+        empty: Callable[[int, int], torch.Tensor],
         stream: int,
     ) -> None: ...
     @property
@@ -121,15 +121,43 @@ class Expert:
     ) -> None: ...
     def slice(self, begin: int, end: int) -> Expert: ...
 
+class HybridOptions:
+    def __init__(
+        self,
+        gpu_experts: Sequence[int] | None,
+        threads: int,
+        cores: Sequence[int],
+        stream_from_tokens: int | None,
+    ) -> None: ...
+    def __deepcopy__(self, memo: object, /) -> HybridOptions: ...
+
+class HybridUsage:
+    @property
+    def routes(self) -> list[int]: ...
+    @property
+    def cpu_calls(self) -> int: ...
+    @property
+    def cpu_seconds(self) -> float: ...
+
+def experts_that_fit(
+    layers: Sequence[tuple[Expert, int, Activation]],
+    device: int,
+    bytes: int,
+    tokens: int,
+    top_k: int,
+) -> int: ...
+
 class Moe:
     def __init__(
         self,
         experts: Sequence[Expert],
         activation: Activation,
         weight_on_input: bool,
+        route_share: float,
+        hybrid: HybridOptions,
         device: int,
         activations: str,
-        empty: Callable[[int], torch.Tensor],
+        empty: Callable[[int, int], torch.Tensor],
         stream: int,
     ) -> None: ...
     @property
@@ -138,6 +166,25 @@ class Moe:
     def intermediate_features(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
+    @property
+    def host_nbytes(self) -> int: ...
+    def gpu_experts(self) -> list[int]: ...
+    def usage(self) -> HybridUsage: ...
+    def check(self) -> None: ...
+    def defer_to(self, next: Moe, routes: int) -> None: ...
+    def rebalance(self, most_moves: int, empty: Callable[[int, int], torch.Tensor]) -> int: ...
+    def try_submit(
+        self,
+        x: CapsuleType,
+        ids: CapsuleType,
+        weights: CapsuleType,
+        y: CapsuleType,
+        stream: int,
+        workspace: int,
+        workspace_bytes: int,
+        /,
+    ) -> int: ...
+    def collect(self, stream: int, /) -> None: ...
     def launch(self, tokens: int, top_k: int, dtype: str) -> tuple[str, str]: ...
     def workspace_bytes(self, tokens: int, top_k: int, /) -> int: ...
     def try_forward(

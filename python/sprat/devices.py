@@ -49,8 +49,9 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
 
 
-def empty_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
+def empty_bytes(nbytes: int, index: int) -> torch.Tensor:
     """Memory for packed weights. On the CPU it starts on a huge page, if it can fill one."""
+    device = torch.device("cuda", index) if index >= 0 else torch.device("cpu")
     with explained(f"out of memory on {device}: needed {nbytes} bytes more"):
         return _empty_bytes(nbytes, device)
 

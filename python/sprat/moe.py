@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from sprat import _core, devices, ops
+from sprat import _core, devices, ops, placement
 from sprat.activation import Activation, activation_of, native_activation
-from sprat.errors import Error
-from sprat.experts import Biases, Matrices, gather
+from sprat.errors import Error, explained
+from sprat.experts import Biases, Expert, Matrices, gather
 from sprat.packed_layer import PackedLayer
 from sprat.tensors import FLOAT_TYPES, describe, dtype_name
 
@@ -24,6 +24,14 @@ class MoeLaunch(NamedTuple):
     kernel: str  #: For people to read.
 
 
+class HybridUsage(NamedTuple):
+    """What a hybrid layer has done since it was built or last rebalanced."""
+
+    routes: list[int]  #: For each expert.
+    cpu_calls: int
+    cpu_seconds: float
+
+
 class Moe(PackedLayer[_core.Moe]):
     """y[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t]), packed for one device.
 
@@ -34,6 +42,10 @@ class Moe(PackedLayer[_core.Moe]):
     For expert parallelism, `experts` lists the ones to keep, and ids then count along that list.
     For tensor parallelism, `intermediate` is the range of that width to keep. Either way, the
     outputs of the ranks add up to that of the whole layer.
+
+    On a GPU, `gpu_experts` says which of the kept experts go there: a count, a list of ids, a mask
+    or "auto". The others stay in host memory and run on `cpu_threads` threads, pinned to
+    `cpu_cores` if given, or stream through the GPU in calls of `stream_from_tokens` or more.
     """
 
     def __init__(
@@ -51,6 +63,10 @@ class Moe(PackedLayer[_core.Moe]):
         weight_on_input: bool = False,
         experts: Sequence[int] | None = None,
         intermediate: slice | range | None = None,
+        gpu_experts: placement.GpuExperts | None = None,
+        cpu_threads: int | None = None,
+        cpu_cores: Sequence[int] | None = None,
+        stream_from_tokens: int | None = None,
     ) -> None:
         kept = gather((gate, up, down), (gate_bias, up_bias, down_bias), experts, intermediate)
         # From a name such as "mlp.experts.0.up_proj".
@@ -61,7 +77,15 @@ class Moe(PackedLayer[_core.Moe]):
         self.num_experts = len(kept)
         self.schemes = tuple(dict.fromkeys(w.scheme for e in kept for w in e.weights if w))
         self._sources = [expert.source() for expert in kept]
-        self._pack_experts([expert.native() for expert in kept], devices.resolve(device))
+        self._route_share = min(len(kept) / len(up), 1)
+        self._is_linked = False
+        target = devices.resolve(device)
+        on_gpu = self._place(gpu_experts, kept, target)
+        with explained("cpu_threads, cpu_cores and stream_from_tokens must be whole numbers"):
+            self._hybrid = _core.HybridOptions(
+                on_gpu, cpu_threads or 0, list(cpu_cores or ()), stream_from_tokens
+            )
+        self._pack_experts([expert.native() for expert in kept], target, self._hybrid)
         self.hidden_features = self._native.hidden_features
         self.intermediate_features = self._native.intermediate_features
 
@@ -70,6 +94,73 @@ class Moe(PackedLayer[_core.Moe]):
 
         An id outside [0, num_experts) is skipped, and a token with no expert gets zeros.
         """
+        self._check_call(x, ids, weights)
+        if ops.needs_dispatcher(x, ids, weights):
+            y = torch.ops.sprat.moe(x.detach(), ids, weights.detach(), self._handle)
+            return ops.without_backward(y, x, weights)
+        return ops.run_moe(self._native, x, ids, weights)
+
+    def submit(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> ops.PendingCall:
+        """`forward` in two steps. Work that is queued before `result()` overlaps with the CPU's."""
+        self._check_call(x, ids, weights)
+        return ops.PendingCall(self._native, x.detach(), ids, weights.detach())
+
+    @property
+    def gpu_experts(self) -> list[int]:
+        """The experts that are on the GPU now."""
+        return self._native.gpu_experts()
+
+    @property
+    def host_nbytes(self) -> int:
+        """The part of `nbytes` that is host memory."""
+        return self._native.host_nbytes
+
+    def usage(self) -> HybridUsage:
+        """Waits for the GPU. Only a hybrid layer counts anything."""
+        usage = self._native.usage()
+        return HybridUsage(usage.routes, usage.cpu_calls, usage.cpu_seconds)
+
+    def rebalance(self, most_moves: int | None = None) -> int:
+        """Swaps the CPU's busiest experts with the GPU's idlest, and returns how many came over.
+
+        Call it between steps. It waits for the GPU, and captured graphs stay valid.
+        """
+        most = self.num_experts if most_moves is None else most_moves
+        return self._native.rebalance(most, devices.empty_bytes)
+
+    def defer_to(self, following: Moe, experts_per_token: int) -> None:
+        """Leaves each token's lightest CPU routes for the output of the layer that follows.
+
+        This changes a model's output. It applies to calls of up to 32 tokens.
+        """
+        self._native.defer_to(following._native, experts_per_token)
+        self._is_linked = following._is_linked = True
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises if the CPU half of a call or replay has failed."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._native.check()
+
+    def launch(self, tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> MoeLaunch:
+        """What a call with that many tokens, and routes for each, runs."""
+        return MoeLaunch(*self._native.launch(tokens, top_k, dtype_name(dtype)))
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        """The scratch memory that such a call takes."""
+        return self._native.workspace_bytes(tokens, top_k)
+
+    def extra_repr(self) -> str:
+        is_hybrid = self.device.type == "cuda" and self.host_nbytes > 0
+        placed = f", gpu_experts={len(self.gpu_experts)}" if is_hybrid else ""
+        return (
+            f"num_experts={self.num_experts}, hidden_features={self.hidden_features}, "
+            f"intermediate_features={self.intermediate_features}, "
+            f"activation={self.activation.name}, scheme={'+'.join(self.schemes)}, "
+            f"activations={self.activations}, device={self.device}{placed}"
+        )
+
+    def _check_call(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
         self._check_input(x, self.hidden_features)
         if not (
             isinstance(ids, torch.Tensor)
@@ -86,32 +177,38 @@ class Moe(PackedLayer[_core.Moe]):
                 f"needed int32 or int64 and a float type, both {list(x.shape[:-1])} + [top_k] "
                 f"on {self.device}"
             )
-        if ops.needs_dispatcher(x, ids, weights):
-            y = torch.ops.sprat.moe(x.detach(), ids, weights.detach(), self._handle)
-            return ops.without_backward(y, x, weights)
-        return ops.run_moe(self._native, x, ids, weights)
 
-    def launch(self, tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> MoeLaunch:
-        """What a call with that many tokens, and routes for each, runs."""
-        return MoeLaunch(*self._native.launch(tokens, top_k, dtype_name(dtype)))
+    def _place(
+        self, gpu_experts: placement.GpuExperts | None, kept: list[Expert], device: torch.device
+    ) -> list[int] | None:
+        if gpu_experts is None:
+            return None
+        wanted = placement.checked(gpu_experts)
+        if isinstance(wanted, str):
+            if device.type == "cpu":
+                return None
+            wanted = placement.experts_that_fit(
+                [placement.LayerSize.among(kept, self.activation)], device
+            )
+        return placement.ids_of(wanted, len(kept))
 
-    def workspace_bytes(self, tokens: int, top_k: int) -> int:
-        """The scratch memory that such a call takes."""
-        return self._native.workspace_bytes(tokens, top_k)
-
-    def extra_repr(self) -> str:
-        return (
-            f"num_experts={self.num_experts}, hidden_features={self.hidden_features}, "
-            f"intermediate_features={self.intermediate_features}, "
-            f"activation={self.activation.name}, scheme={'+'.join(self.schemes)}, "
-            f"activations={self.activations}, device={self.device}"
-        )
-
-    def _pack_experts(self, experts: list[_core.Expert], device: torch.device) -> None:
+    def _pack_experts(
+        self, experts: list[_core.Expert], device: torch.device, hybrid: _core.HybridOptions
+    ) -> None:
         activation = native_activation(self.activation)
-        self._pack(device, _core.Moe, experts, activation, self.weight_on_input)
+        self._pack(
+            device, _core.Moe, experts, activation, self.weight_on_input, self._route_share, hybrid
+        )
 
     def _move(self, device: torch.device, purpose: str) -> None:
         if None in self._sources:
             self._refuse_without_checkpoint(purpose)
-        self._pack_experts([source() for source in self._sources if source], device)
+        if self._is_linked:
+            raise Error(f"{self.name}: cannot {purpose} with deferred experts; load it there")
+        hybrid = self._hybrid if device.type == "cuda" else _core.HybridOptions(None, 0, [], None)
+        self._pack_experts([source() for source in self._sources if source], device, hybrid)
+
+
+def rebalance(model: torch.nn.Module, most_moves: int | None = None) -> int:
+    """Rebalances each of a model's layers of experts, and returns how many came to the GPU."""
+    return sum(layer.rebalance(most_moves) for layer in model.modules() if isinstance(layer, Moe))

@@ -67,6 +67,25 @@ def run_moe(
     return y
 
 
+class PendingCall:
+    """A call of a layer of experts that the CPU may still be working on."""
+
+    def __init__(
+        self, layer: _core.Moe, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> None:
+        self._layer, self._y = layer, x.new_empty(x.shape)
+        needed = layer.workspace_bytes(x.numel() // x.shape[-1], ids.shape[-1]) if x.is_cuda else 0
+        self._workspace = x.new_empty(needed, dtype=torch.uint8)
+        operands = as_rows(x), as_rows(ids), as_rows(weights), to_dlpack(self._y)
+        stream = current_stream(x.get_device())
+        layer.try_submit(*operands, stream, self._workspace.data_ptr(), needed)
+
+    def result(self) -> torch.Tensor:
+        """Makes the current stream wait for the CPU. The calling thread does not."""
+        self._layer.collect(current_stream(self._y.get_device()))
+        return self._y
+
+
 # A graph names a layer by a handle: a one-byte tensor on the layer's device, of which only the
 # address matters. A tensor is an input of the graph, so layers of one shape share compiled code,
 # where a number would be compiled in. CUDA graphs treat a module's tensors as fixed in place.

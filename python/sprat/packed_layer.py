@@ -65,9 +65,10 @@ class PackedLayer(torch.nn.Module, Generic[Native]):
         """`build` takes `arguments`, then the device, activations, allocator and stream."""
         allocations: list[weakref.ref[torch.Tensor]] = []
 
-        def empty(nbytes: int) -> torch.Tensor:
-            tensor = devices.empty_bytes(nbytes, device)
-            allocations.append(weakref.ref(tensor))
+        def empty(nbytes: int, index: int) -> torch.Tensor:
+            tensor = devices.empty_bytes(nbytes, index)
+            if tensor.device == device:  # Hosts expect all of a module's buffers on its device.
+                allocations.append(weakref.ref(tensor))
             return tensor
 
         index = devices.index_of(device)

@@ -24,7 +24,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(2)
 
 _PATHS = support.kernel_paths()
-collect_ignore = [] if "cuda" in support.DEVICES else ["test_cuda.py"]
+collect_ignore = [] if "cuda" in support.DEVICES else ["test_cuda.py", "test_hybrid_cuda.py"]
 
 
 def pytest_report_header():

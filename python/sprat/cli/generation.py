@@ -15,6 +15,7 @@ from sprat.cli.options import loader_for
 from sprat.devices import kernel_path
 from sprat.errors import Error, explained
 from sprat.hosts.transformers import LayerReport, Loader
+from sprat.moe import Moe, rebalance
 
 
 class _Streamer(TextStreamer):
@@ -37,15 +38,20 @@ def generate(options: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(loader, options.trust_remote_code)
     is_chat = bool(tokenizer.chat_template) and not options.raw
     prompt = _encode(tokenizer, options.prompt, is_chat)
-    room = _room_after(prompt, loader.skeleton)
+    new_tokens = int(min(options.max_tokens, _room_after(prompt, loader.skeleton)))
+    loader.hybrid.max_context = max(options.max_context or 0, len(prompt) + new_tokens)
     model = load_model(loader)
 
     settings: dict[str, Any] = {
-        "max_new_tokens": min(options.max_tokens, room),
+        "max_new_tokens": new_tokens,
         "num_beams": 1,
         "num_return_sequences": 1,
-        "logits_processor": LogitsProcessorList([partial(_finite_scores, model.dtype)]),
+        "logits_processor": LogitsProcessorList([partial(_finite_scores, model)]),
     }
+    if options.rebalance_every:
+        settings["logits_processor"].append(
+            partial(_rebalance, model, len(prompt), options.rebalance_every)
+        )
     if options.temperature is not None:
         settings["do_sample"] = options.temperature > 0
         if options.temperature > 0:
@@ -65,12 +71,31 @@ def generate(options: argparse.Namespace) -> None:
     terminal.note(_speed(len(prompt), streamer.times))
 
 
-def _finite_scores(dtype: torch.dtype, _ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+def _finite_scores(
+    model: PreTrainedModel, _ids: torch.Tensor, scores: torch.Tensor
+) -> torch.Tensor:
     """The likeliest of NaNs is a token too, which would be printed as the model's answer."""
     if not math.isfinite(best := scores.max().item()):
-        hint = "; float16 may have overflowed, so try --dtype bfloat16" * (dtype == torch.float16)
+        for layer in _experts_in(model):
+            layer.check()
+        hint = "; float16 may have overflowed, so try --dtype bfloat16" * (
+            model.dtype == torch.float16
+        )
         raise Error(f"the model gave a score of {best} for the next token{hint}")
     return scores
+
+
+def _rebalance(
+    model: PreTrainedModel, prompt_tokens: int, period: int, ids: torch.Tensor, scores: torch.Tensor
+) -> torch.Tensor:
+    """Runs between two steps, and leaves the scores alone."""
+    if (ids.shape[-1] - prompt_tokens) % period == 0:
+        rebalance(model)
+    return scores
+
+
+def _experts_in(model: PreTrainedModel) -> list[Moe]:
+    return [module for module in model.modules() if isinstance(module, Moe)]
 
 
 def load_model(loader: Loader) -> Any:
@@ -128,9 +153,17 @@ def _summary(model: Any) -> str:
     layers = ", ".join(
         f"{count} {report.scheme} ({report.reason})" for report, count in reports.most_common()
     )
+    size = f"{model.get_memory_footprint() / 1e6:,.0f} MB"
+    experts = _experts_in(model)
+    if model.device.type == "cuda" and (on_host := sum(layer.host_nbytes for layer in experts)):
+        on_cpu = sum(layer.num_experts - len(layer.gpu_experts) for layer in experts)
+        size += (
+            f", and {on_cpu:,} of {sum(layer.num_experts for layer in experts):,} experts on the "
+            f"CPU ({kernel_path()}), {on_host / 1e6:,.0f} MB"
+        )
     return (
         f"{type(model).__name__} on {model.device} ({kernel_path(model.device)}), "
-        f"{model.get_memory_footprint() / 1e6:,.0f} MB. Layers: {layers}.\n"
+        f"{size}. Layers: {layers}.\n"
     )
 
 

@@ -52,6 +52,28 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="the type of everything between the layers (default: the config's)",
     )
     add_trust_option(group)
+    group = parser.add_argument_group("experts on both the GPU and the CPU")
+    group.add_argument(
+        "--gpu-experts",
+        metavar="WHICH",
+        help="of each layer: a count such as 32, ids such as 1,4,6, a mask such as true,false, or "
+        "auto for as many as fit (default: all, or auto if they do not fit)",
+    )
+    group.add_argument(
+        "--max-context", type=count, metavar="N", help="auto leaves room for N tokens"
+    )
+    group.add_argument(
+        "--cpu-threads",
+        type=count,
+        metavar="N",
+        help="for the CPU's experts (default: all but one)",
+    )
+    group.add_argument(
+        "--max-deferred-experts-per-token",
+        type=int,
+        metavar="N",
+        help="finish up to N of the CPU's a layer late: faster, but changes the output",
+    )
 
 
 def loader_for(options: argparse.Namespace) -> Loader:
@@ -63,6 +85,10 @@ def loader_for(options: argparse.Namespace) -> Loader:
         quantize=options.quantize,
         device=options.device or default_device(),
         activations=options.activations,
+        gpu_experts=options.gpu_experts,
+        max_context=options.max_context,
+        cpu_threads=options.cpu_threads,
+        max_deferred_experts_per_token=options.max_deferred_experts_per_token,
         kv_cache=options.kv_cache,
         dtype=options.dtype,
         revision=options.revision,

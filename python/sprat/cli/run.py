@@ -30,6 +30,12 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         action="store_true",
         help="on a GPU, decode with a static cache and CUDA graphs: slow to start, then faster",
     )
+    group.add_argument(
+        "--rebalance-every",
+        type=count,
+        metavar="N",
+        help="move the busiest experts to the GPU after the prompt, and then every N tokens",
+    )
     parser.set_defaults(command=_run)
 
 

@@ -16,9 +16,10 @@ from sprat.hosts.transformers import fp8_cache, routers
 from sprat.hosts.transformers.expert_plan import ExpertLayer, check_experts
 from sprat.hosts.transformers.host_experts import find_experts
 from sprat.hosts.transformers.host_model import load_host_model
+from sprat.hosts.transformers.hybrid import HybridPlan, ModelGpuExperts
 from sprat.hosts.transformers.plan import Layer, Plan
 from sprat.hosts.transformers.skeleton import build_skeleton, checked_dtype
-from sprat.hosts.transformers.weights import experts_of, weight_of
+from sprat.hosts.transformers.weights import experts_of, size_of, weight_of
 from sprat.hub import ModelFiles
 from sprat.linear import Linear
 from sprat.moe import Moe
@@ -46,6 +47,10 @@ class Loader:
         quantize: str | None = None,
         device: devices.DeviceLike = "cpu",
         activations: str = "auto",
+        gpu_experts: ModelGpuExperts | None = None,
+        max_context: int | None = None,
+        cpu_threads: int | None = None,
+        max_deferred_experts_per_token: int | None = None,
         kv_cache: str | None = None,
         dtype: torch.dtype | str | None = None,
         attn_implementation: str | None = None,
@@ -73,6 +78,15 @@ class Loader:
             self.files.host_folder, dtype, attn_implementation, trust_remote_code
         )
         self._experts = find_experts(self.skeleton)
+        self.hybrid = HybridPlan(
+            self.skeleton,
+            self._experts,
+            self.device,
+            gpu_experts,
+            max_context,
+            cpu_threads,
+            max_deferred_experts_per_token,
+        )
         if self._has_fp8_cache:
             fp8_cache.check_architecture(self.skeleton)
 
@@ -91,12 +105,17 @@ class Loader:
         done, total = 0, sum(layer.size for layer in layers)
         reports = {}
         # The largest go first, so that their files' pages come and go while little else is there.
-        for layer in sorted(layers, key=lambda layer: -layer.size):
+        order = sorted(layers, key=lambda layer: -layer.size)
+        if self.hybrid.needs_budget:  # Experts get what the others leave.
+            order.sort(key=lambda layer: isinstance(layer, ExpertLayer))
+        for layer in order:
             if progress:
                 progress(done, total)
             if isinstance(layer, Layer):
                 report = self._replace_linear(model, checkpoint, layer)
             else:
+                if self.hybrid.needs_budget:
+                    self._fit_experts(model, checkpoint, plan)
                 report = self._replace_experts(model, checkpoint, layer)
             reports[layer.path] = report
             _log.info("%s: %s (%s)", layer.path, *report)
@@ -107,6 +126,7 @@ class Loader:
 
         model.sprat_layers = {layer.path: reports[layer.path] for layer in layers}  # type: ignore[assignment]
         model.to(self.device)
+        self.hybrid.link(model)
         return model
 
     def _check_not_rounded_twice(self, dialect: str) -> None:
@@ -165,15 +185,29 @@ class Loader:
         hidden = getattr(self.skeleton.config.get_text_config(), "hidden_size", None)
         return reason_to_keep(layer.path, layer.shape, hidden)
 
+    def _fit_experts(self, model: PreTrainedModel, checkpoint: Checkpoint, plan: Plan) -> None:
+        sizes = [
+            size_of(layer, _dtype_of(model, layer), checkpoint, self._scheme)
+            for layer in plan.expert_layers
+        ]
+        self.hybrid.fit(model, sizes, self._has_fp8_cache)
+
     def _replace_experts(
         self, model: PreTrainedModel, checkpoint: Checkpoint, layer: ExpertLayer
     ) -> LayerReport:
-        dtype = model.get_parameter(f"{layer.path}.down_proj").dtype
+        dtype = _dtype_of(model, layer)
         experts = experts_of(layer, dtype, checkpoint, self._scheme)
-        packed = Moe(**experts, device=self.device, activations=self._activations).to(dtype)
+        placed = self.hybrid.options_for(layer.path)
+        packed = Moe(**experts, device=self.device, activations=self._activations, **placed).to(
+            dtype
+        )
         model.set_submodule(layer.path, packed.eval())
         reason = "as stored" if self._scheme is None else "quantized at load"
         return LayerReport("+".join(packed.schemes), reason)
+
+
+def _dtype_of(model: PreTrainedModel, layer: ExpertLayer) -> torch.dtype:
+    return model.get_parameter(f"{layer.path}.down_proj").dtype
 
 
 def load(
@@ -182,6 +216,10 @@ def load(
     quantize: str | None = None,
     device: devices.DeviceLike = "cpu",
     activations: str = "auto",
+    gpu_experts: ModelGpuExperts | None = None,
+    max_context: int | None = None,
+    cpu_threads: int | None = None,
+    max_deferred_experts_per_token: int | None = None,
     kv_cache: str | None = None,
     dtype: torch.dtype | str | None = None,
     attn_implementation: str | None = None,
@@ -194,12 +232,20 @@ def load(
     `quantize` names a scheme for an unquantized model. `dtype` is that of the activations, and
     defaults to the config's. With `kv_cache="fp8"`, keys and values are cached as E4M3.
     `model.sprat_layers` maps each layer to a `LayerReport`.
+
+    On a GPU, `gpu_experts` says which experts of each layer go there, as in `Moe`, and the rest run
+    on `cpu_threads` threads. "auto", which a model too large for the GPU gets unasked, fits as many
+    as leave room for `max_context` tokens. Deferring experts is faster, and changes the output.
     """
     return Loader(
         model,
         quantize=quantize,
         device=device,
         activations=activations,
+        gpu_experts=gpu_experts,
+        max_context=max_context,
+        cpu_threads=cpu_threads,
+        max_deferred_experts_per_token=max_deferred_experts_per_token,
         kv_cache=kv_cache,
         dtype=dtype,
         attn_implementation=attn_implementation,

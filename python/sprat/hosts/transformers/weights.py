@@ -1,5 +1,7 @@
 """Gets each planned layer's weight, with as little in memory as it can."""
 
+from collections.abc import Callable
+
 import torch
 from torch.utils.dlpack import to_dlpack
 
@@ -8,6 +10,7 @@ from sprat.checkpoint import Checkpoint
 from sprat.experts import StoredExperts
 from sprat.hosts.transformers.expert_plan import ExpertLayer
 from sprat.hosts.transformers.plan import Layer
+from sprat.placement import LayerSize
 from sprat.tensors import copy_of, dtype_of, native_matrix, temporary
 from sprat.weight import Weight
 
@@ -36,10 +39,10 @@ def weight_of(
     return Weight.read(from_file)
 
 
-def experts_of(
-    layer: ExpertLayer, dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
-) -> StoredExperts:
-    """One matrix at a time is rounded to `scheme`, or else narrowed to the model's type."""
+def _converter(
+    dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
+) -> Callable[[Weight], Weight]:
+    """Rounds an expert's matrix to `scheme`, or else narrows it to the model's type."""
 
     def converted(stored: _core.Weight) -> _core.Weight:
         if scheme is not None:
@@ -58,6 +61,24 @@ def experts_of(
         name = weight.name
         return Weight(converted(weight.native), lambda: converted(checkpoint.native.weight(name)))
 
+    return convert
+
+
+def size_of(
+    layer: ExpertLayer, dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
+) -> LayerSize:
+    """Of what `experts_of` would give, for the price of one expert."""
+    largest, count, _ = LayerSize.of(checkpoint.experts(layer.prefix))
+    convert = _converter(dtype, checkpoint, scheme)
+    gate, up, down = largest.weights
+    weights = gate and convert(gate), convert(up), convert(down)
+    return LayerSize(largest._replace(weights=weights), count, layer.host.activation)
+
+
+def experts_of(
+    layer: ExpertLayer, dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
+) -> StoredExperts:
+    convert = _converter(dtype, checkpoint, scheme)
     experts = checkpoint.experts(layer.prefix)
     for weights in (experts["gate"] or [], experts["up"], experts["down"]):
         weights[:] = map(convert, weights)

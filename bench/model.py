@@ -45,13 +45,15 @@ _WARM_UP_STEPS = 2
 Decoder = Callable[[int], float]
 
 
+def config_of(shape: str, layers: int | None) -> Any:
+    sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
+    sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
+    return AutoConfig.for_model(**_EXPERTS.get(shape, {"model_type": "llama"}), **sizes)
+
+
 def save_random_model(options: argparse.Namespace, folder: str) -> None:
-    sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[options.shape], strict=True))
-    sizes["num_hidden_layers"] = options.layers or sizes["num_hidden_layers"]
+    config = config_of(options.shape, options.layers)
     with torch.device(options.device):
-        config = AutoConfig.for_model(
-            **_EXPERTS.get(options.shape, {"model_type": "llama"}), **sizes
-        )
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 

@@ -139,7 +139,7 @@ class CudaTimer:
         return self._race({"": calls})[""]
 
     def _race(self, chains: Mapping[str, Calls]) -> dict[str, float]:
-        graphs = {name: self._capture(calls) for name, calls in chains.items()}
+        graphs = {name: capture(calls, self._stream) for name, calls in chains.items()}
         samples: dict[str, list[float]] = {name: [] for name in chains}
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for _ in range(self._rounds):
@@ -156,19 +156,20 @@ class CudaTimer:
         torch.cuda.empty_cache()  # Nothing else can reuse the graphs' pools.
         return _medians(samples)
 
-    def _capture(self, calls: Calls) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            calls[0]()  # Libraries set themselves up at their first call on a stream.
-            self._stream.synchronize()
-            graph.capture_begin()
-            try:
-                for call in calls:
-                    call()
-            finally:
-                graph.capture_end()
-        return graph
+
+def capture(calls: Calls, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        calls[0]()  # Libraries set themselves up at their first call on a stream.
+        stream.synchronize()
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph
 
 
 def _medians(samples: dict[str, list[float]]) -> dict[str, float]:

@@ -119,7 +119,7 @@ def resident_bytes() -> int:
 
 
 def decode(shape: Shape, options: argparse.Namespace) -> None:
-    """The handover is the layer's time less the time that its CPU thread spent in the same calls."""
+    """The handover is the layer's time less what its CPU thread spent on the same calls."""
     print("on GPU  tokens  layer us   CPU half   GPU half  over slower  handover")
     for share in (0, 0.25, 0.75):
         on_gpu = int(share * shape.count)
@@ -130,7 +130,7 @@ def decode(shape: Shape, options: argparse.Namespace) -> None:
         for tokens in (1, 16):
             x, routings = shape.inputs(tokens)
             whole = from_graph(calls_of(layers, x, routings))
-            contenders = {
+            contenders: dict[str, Timed] = {
                 "layer": whole,
                 "cpu": on_cpu(calls_of(cpu_halves, x, routings, on_gpu)),
                 "handover": functools.partial(handover, layers, calls_of(layers, x, routings)),
@@ -171,18 +171,16 @@ def prompts(shape: Shape, options: argparse.Namespace) -> None:
     pinned = torch.empty(shape.count * shape.expert_bytes, dtype=torch.uint8, pin_memory=True)
     landing = torch.empty_like(pinned, device="cuda")
     link = from_graph([lambda: landing.copy_(pinned, non_blocking=True)])
-    print("tokens     chosen  layer us  streamed    on CPU  CPU alone      link  layer / better")
+    print("tokens     chosen  layer us  streamed    on CPU CPU alone      link  layer / better")
     for tokens in options.prompts:
         x, routings = shape.inputs(tokens)
-        contenders = {w: from_graph(calls_of([l], x, routings[:1])) for w, l in layers.items()}  # noqa: E741
+        contenders = {way: from_graph(calls_of([layers[way]], x, routings[:1])) for way in ways}
         contenders |= {"alone": on_cpu(calls_of([cpu_alone], x, routings[:1])), "link": link}
         us = race(contenders, min(options.rounds, 3))
         chosen = layers["layer"].launch(tokens, shape.top_k).kernel.partition(":")[0]
-        print(
-            f"{tokens:>6}{chosen:>11}{us['layer']:>10.0f}{us['streamed']:>10.0f}{us['on CPU']:>10.0f}"
-            f"{us['alone']:>11.0f}{us['link']:>10.0f}{us['layer'] / min(us['alone'], us['link']):>16.2f}",
-            flush=True,
-        )
+        times = "".join(f"{value:>10.0f}" for value in us.values())
+        ratio = us["layer"] / min(us["alone"], us["link"])
+        print(f"{tokens:>6}{chosen:>11}{times}{ratio:>16.2f}", flush=True)
 
 
 def memory(shape: Shape, options: argparse.Namespace) -> None:
@@ -242,9 +240,7 @@ def main() -> None:
     options.prompts = [int(count) for count in options.prompts.split(",")]
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
-    print(
-        f"{sprat.kernel_path('cuda')} kernels, and {options.threads} threads of {sprat.kernel_path()}"
-    )
+    print(f"{sprat.kernel_path('cuda')} and {sprat.kernel_path()}, {options.threads} threads")
     for name, scheme in itertools.product(options.shape.split(","), options.scheme.split(",")):
         print(f"\n{scheme} {name}", flush=True)
         shape = Shape(name, scheme)

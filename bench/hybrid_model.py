@@ -92,24 +92,21 @@ def save_random_checkpoint(config: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def experts_in(model: Any) -> list[sprat.Moe]:
-    return [module for module in model.modules() if isinstance(module, sprat.Moe)]
-
-
 def decode(folder: Path, count: int, options: argparse.Namespace) -> None:
     start = time.perf_counter()
     model: Any = sprat.load(folder, device="cuda", gpu_experts=count, cpu_threads=options.threads)
-    layers = experts_in(model)
-    row = (
-        f"{count / layers[0].num_experts:>6.0%}{model.get_memory_footprint() / 1e6:>8.0f}"
-        f"{sum(layer.host_nbytes for layer in layers) / 1e6:>9.0f}{time.perf_counter() - start:>8.1f}"
-    )
+    seconds = time.perf_counter() - start
+    layers = [module for module in model.modules() if isinstance(module, sprat.Moe)]
+    share, on_host = count / layers[0].num_experts, sum(layer.host_nbytes for layer in layers)
+    on_gpu = model.get_memory_footprint()
+    row = f"{share:>6.0%}{on_gpu / 1e6:>8.0f}{on_host / 1e6:>9.0f}{seconds:>8.1f}"
     decoder = GraphDecoder(model, options.tokens, options.compile)
 
     def rate(deferred: int) -> str:
         for layer, following in itertools.pairwise(layers):
             layer.defer_to(following, deferred)
-        return f"{statistics.median(options.tokens / decoder(options.tokens) for _ in range(3)):>12.1f}"
+        step = statistics.median(decoder(options.tokens) / options.tokens for _ in range(3))
+        return f"{1 / step:>12.1f}"
 
     is_hybrid = count < layers[0].num_experts
     print(row + "".join(map(rate, options.deferred if is_hybrid else [0])), flush=True)
@@ -135,9 +132,10 @@ def answer_under_cap(folder: Path, options: argparse.Namespace) -> None:
         seconds.append(time.perf_counter() - start)
         del result
     peak = total - free + torch.cuda.max_memory_reserved() - ballast.nbytes
+    rate = options.tokens / (seconds[2] - seconds[1])
     print(
-        f"{options.prompt} tokens of prompt in {seconds[1]:.2f} s ({seconds[0]:.2f} at first), then "
-        f"{options.tokens / (seconds[2] - seconds[1]):.1f} tokens/s eagerly; peak {peak / 1e9:.2f} GB"
+        f"{options.prompt} tokens of prompt in {seconds[1]:.2f} s ({seconds[0]:.2f} at first), "
+        f"then {rate:.1f} tokens/s eagerly; peak {peak / 1e9:.2f} GB"
     )
 
 
@@ -166,7 +164,8 @@ def main() -> None:
             folder.mkdir(exist_ok=True)
             save_random_checkpoint(config_of(options.shape, options.layers), folder)
         if options.cap:
-            return answer_under_cap(folder, options)
+            answer_under_cap(folder, options)
+            return
         rates = "".join(f"{f'deferring {count}':>12}" for count in options.deferred)
         print(f"on GPU  GPU MB  host MB  load s{rates}  (tokens/s)")
         for count in options.gpu_experts:

@@ -14,7 +14,7 @@ namespace sprat::hybrid {
 namespace {
 
 /// What a PCIe lane delivers of each GT/s, in bytes per second.
-constexpr double kLaneBytesPerGigatransfer = 0.09e9;
+constexpr double kLaneBytesPerGigatransfer = 0.1e9;
 /// For a link that Linux does not describe: 16 lanes of generation 4.
 constexpr double kUsualLanes = 16;
 constexpr double kUsualGigatransfers = 16;
@@ -24,7 +24,7 @@ constexpr double kThreadBytesPerSecond = 7e9;
 
 /// Of one thread, in experts with a few dozen tokens each.
 double operations_per_second(std::string_view cpu_path) {
-  if (cpu_path == "amx") return 400e9;
+  if (cpu_path == "amx") return 300e9;
   if (cpu_path == "avx512") return 150e9;
   return cpu_path == "scalar" ? 10e9 : 60e9;
 }

@@ -79,7 +79,7 @@ SPRAT_DEVICE int64_t nanoseconds() {
   return now;
 }
 
-/// False if there will be none.
+/// False if there will be none. It acquires, so the block reads no earlier call's from a cache.
 SPRAT_DEVICE bool wait_for_answer(const Receiving& job) {
   const uint32_t number = job.state->number;
   const int64_t deadline = nanoseconds() + job.timeout_nanoseconds;
@@ -97,11 +97,10 @@ SPRAT_DEVICE bool wait_for_answer(const Receiving& job) {
   return false;
 }
 
-/// Past every cache, which could still hold the previous call's.
 SPRAT_DEVICE void read_answer(const Receiving& job, int piece, cuda::RowPiece& values) {
   const uint4* answers = letter_part<uint4>(job.mailbox, job.letter.answers);
-  if (job.letter.answer_type == DType::BF16) return cuda::widen(__ldcv(answers + piece), values);
-  cuda::widen(__ldcv(answers + 2 * piece), __ldcv(answers + 2 * piece + 1), values);
+  if (job.letter.answer_type == DType::BF16) return cuda::widen(answers[piece], values);
+  cuda::widen(answers[2 * piece], answers[2 * piece + 1], values);
 }
 
 __global__ void __launch_bounds__(Receiving::kThreads)

@@ -112,7 +112,7 @@ class KTMoEWrapper:
         self._pending: PendingCall | None = None
 
         # A model builds its layers in order, which is how one finds the layer before it.
-        latest = KTMoEWrapper._latest and KTMoEWrapper._latest()
+        latest = KTMoEWrapper._latest() if KTMoEWrapper._latest else None
         self._previous = latest if latest is not None and self._can_follow(latest) else None
         self._next: weakref.ref[KTMoEWrapper] | None = None
         if self._previous is not None:
@@ -253,7 +253,7 @@ class KTMoEWrapper:
 
     def _link(self) -> None:
         """Without a next layer to take them, no experts are deferred."""
-        following = self._next and self._next()
+        following = self._next() if self._next else None
         if following is None or following._previous is not self:
             return
         if self.max_deferred_experts_per_token and self.moe and following.moe:

@@ -65,7 +65,7 @@ Outline share_of(Outline outline, const ExpertStack& stack, Projection projectio
 
 Catalog::Catalog(Recognition recognition, std::vector<Tensor> tensors, Faults faults)
     : recognition_(std::move(recognition)),
-      model_{TensorTable(std::move(tensors)), recognition_.model},
+      model_{TensorTable(with_usual_stack_names(std::move(tensors))), recognition_.model},
       uses_(model_.tensors.all().size()) {
   const TensorTable& table = model_.tensors;
   recognize_undeclared(table, recognition_);

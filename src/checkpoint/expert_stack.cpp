@@ -54,6 +54,19 @@ std::vector<float> alternate(const std::vector<float>& values, size_t first) {
 
 }  // namespace
 
+std::vector<Tensor> with_usual_stack_names(std::vector<Tensor> tensors) {
+  constexpr std::pair<std::string_view, std::string_view> kLeaves[] = {
+      {".block_sparse_moe.input_linear.weight", kGateUp},
+      {".block_sparse_moe.output_linear.weight", kDown}};
+  for (Tensor& tensor : tensors) {
+    for (const auto& [ending, leaf] : kLeaves) {
+      if (tensor.shape.size() != 3 || !tensor.name.ends_with(ending)) continue;
+      tensor.name = text("{}.experts.{}", parent_of(parent_of(tensor.name)), leaf);
+    }
+  }
+  return tensors;
+}
+
 std::optional<ExpertName> ExpertName::parse(std::string_view module) {
   for (int projection = 0; projection < std::ssize(kProjections); ++projection) {
     const std::string_view leaf = leaf_of(module);

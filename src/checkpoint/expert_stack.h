@@ -22,6 +22,10 @@ struct ExpertName {
   Projection projection = Projection::Gate;
 };
 
+/// Granite MoE calls its two stacks `input_linear.weight` and `output_linear.weight`. They get the
+/// names that transformers gives them, `experts.gate_up_proj` and `experts.down_proj`.
+std::vector<Tensor> with_usual_stack_names(std::vector<Tensor> tensors);
+
 /// Experts stored together, in `<stack>.gate_up_proj`, `<stack>.down_proj` and tensors whose names
 /// add "_<suffix>" to those. Ungated experts have `<stack>.up_proj` instead of the first. One
 /// expert's share of them is an ordinary module to a dialect.

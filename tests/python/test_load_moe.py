@@ -105,6 +105,15 @@ def test_stacked_experts_in_shards_and_in_a_narrower_type(tmp_path):
     assert relative_error(narrow(TOKENS).logits, dense(TOKENS).logits) <= 1e-2
 
 
+def test_granite_has_names_of_its_own_for_its_stacks(tmp_path):
+    dense = tiny_models.build("granitemoe")
+    dense.save_pretrained(tmp_path)
+    block = "model.layers.1.block_sparse_moe"
+    assert f"{block}.input_linear.weight" in load_file(tmp_path / "model.safetensors")
+    assert f"{block}.experts" in sprat.Checkpoint(tmp_path).expert_layers
+    assert_same_logits(sprat.load(tmp_path), dense)
+
+
 @pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
 def test_a_quantized_router_is_dequantized(saved, tmp_path, kind):
     router, dense = "model.layers.1.mlp.gate.weight", tiny_models.build(kind)

@@ -48,10 +48,12 @@ MOE_CONFIGS = {
         | {"max_position_embeddings": 131072},
     ),
 }
+#: For single tests.
+_OTHERS = {"granitemoe": ("granitemoe", _MOE | {"num_local_experts": 4})}
 
 
 def build(kind, **changes):
-    model_type, sizes = (CONFIGS | MOE_CONFIGS)[kind]
+    model_type, sizes = (CONFIGS | MOE_CONFIGS | _OTHERS)[kind]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **sizes | changes, **_NO_SPECIAL_TOKENS)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)

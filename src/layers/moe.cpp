@@ -77,6 +77,8 @@ Moe::Moe(std::span<const Expert> experts, const MoeOptions& options, const PackC
   state->options = options;
   const auto& on_gpu = options.hybrid.gpu_experts;
   if (options.device.is_cuda() && on_gpu && on_gpu->size() < experts.size()) {
+    if (!experts.front().up.has_values())
+      fail("{}: a hybrid layer needs real weights", state->name);
     auto layer = hybrid::pack_experts(experts, options, context, state->deferral);
     state->hybrid = layer.get();
     state->packed = std::move(layer);

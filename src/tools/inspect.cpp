@@ -122,7 +122,7 @@ class Inspector {
  private:
   void check_heads() const {
     const Json heads = model_.config()["num_attention_heads"];
-    if (!heads.is_list() && heads.integer(0) % options_.tensor_parallel != 0) {
+    if (size_or(heads, 0) % options_.tensor_parallel != 0) {
       heads.reject(text("a multiple of the tensor parallel size, {}", options_.tensor_parallel));
     }
   }
@@ -149,7 +149,7 @@ class Inspector {
   void add_tied_head() {
     const std::vector<Matrix>& linears = model_.linears;
     if (std::ranges::count(linears, Role::Head, &Matrix::role) != 0) return;
-    const int64_t vocabulary = model_.config()["vocab_size"].integer(0);
+    const int64_t vocabulary = size_or(model_.config()["vocab_size"], 0);
     const auto embedding = std::ranges::find_if(linears, [&](const Matrix& matrix) {
       return matrix.role == Role::Table && matrix.outline.rows == vocabulary;
     });

@@ -38,18 +38,18 @@ ExpertMatrices list_experts(const Catalog& catalog, const std::string& prefix) {
 void sort_out_tensors(Inventory& model, Faults faults) {
   const Catalog& catalog = *model.catalog;
   std::unordered_set<std::string_view> listed;
-  int64_t experts = 0;
+  size_t matrices = 0;
   const std::vector<std::string> prefixes = checkpoint::find_expert_layers(catalog.tensors());
   for (const std::string& prefix : prefixes) {
     faults.attempt([&] {
       model.expert_layers.push_back(list_experts(catalog, prefix));
-      experts += std::ssize(model.expert_layers.back().experts);
+      matrices += 3 * model.expert_layers.back().experts.size();
     });
-    checkpoint::check_tensor_count(prefix, experts);  // A small stack can declare very many.
+    checkpoint::check_tensor_count(prefix, matrices);  // A small stack can declare very many.
   }
   model.for_each_matrix([&](const Matrix& matrix) { listed.insert(matrix.name); });
 
-  const int64_t hidden = model.config()["hidden_size"].integer(0);
+  const int64_t hidden = size_or(model.config()["hidden_size"], 0);
   const auto add_linear = [&](std::string_view name) {
     if (!listed.insert(name).second) return;
     const Outline outline = catalog.outline(name);

@@ -31,6 +31,11 @@ struct ExpertMatrices {
   std::vector<std::array<Matrix, 3>> experts;
 };
 
+/// A size from the config that only guides a tool. Some models list one for each layer.
+inline int64_t size_or(const Json& size, int64_t fallback) {
+  return size.is_list() || size.is_object() ? fallback : size.integer(fallback);
+}
+
 /// A model as the tools go through it: each stored tensor belongs to one matrix, or is a cache
 /// scale, or is among the `others`.
 struct Inventory {

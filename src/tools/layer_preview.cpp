@@ -58,14 +58,13 @@ int64_t sharers_of(const Matrix& matrix, const Json& config, int64_t ranks) {
   const bool is_latent = leaf.find("_a_proj") != std::string_view::npos;
   if (is_latent || (matrix.role != Role::Linear && matrix.role != Role::Head)) return 1;
   if (leaf != "k_proj" && leaf != "v_proj") return ranks;
-  const Json heads = config["num_key_value_heads"];
-  return heads.is_list() ? ranks : std::clamp<int64_t>(heads.integer(ranks), 1, ranks);
+  return std::clamp<int64_t>(size_or(config["num_key_value_heads"], ranks), 1, ranks);
 }
 
 int64_t routes_per_token(const Json& config, int64_t experts) {
   const Json routes = config["num_experts_per_tok"].or_else(config["num_experts_per_token"]);
-  const int64_t usual = 8;
-  return std::clamp<int64_t>(routes.is_list() ? usual : routes.integer(usual), 1,
+  constexpr int64_t kUsualRoutes = 8;
+  return std::clamp<int64_t>(size_or(routes, kUsualRoutes), 1,
                              std::min<int64_t>(experts, kMostRoutes));
 }
 

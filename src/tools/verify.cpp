@@ -174,7 +174,7 @@ class Verifier {
     const std::vector<std::string_view> parts = parts_of(matrix.name);
     const auto block = std::ranges::find_if(parts, is_number);
     const std::string blocks =
-        std::to_string(model_.config()["num_hidden_layers"].integer(1 << 30));
+        std::to_string(size_or(model_.config()["num_hidden_layers"], 1 << 30));
     return std::ranges::find(parts, "mtp") == parts.end() &&
            (block == parts.end() || checkpoint::natural_less(*block, blocks));
   }

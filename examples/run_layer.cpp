@@ -7,10 +7,11 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include <cmath>
 #include <cstdio>
 #include <random>
 #include <vector>
+
+#include "relative_error.h"
 
 namespace {
 
@@ -66,15 +67,10 @@ std::vector<float> run_on_gpu(const sprat::Linear& layer, const std::vector<floa
 /// Prints the distance from the fp64 reference, and returns whether it is within the contract.
 bool report(const sprat::Linear& layer, const std::vector<float>& y,
             const std::vector<double>& expected) {
-  double error = 0;
-  double norm = 0;
-  for (size_t i = 0; i < y.size(); ++i) {
-    error = std::hypot(error, y[i] - expected[i]);
-    norm = std::hypot(norm, expected[i]);
-  }
+  const double error = relative_error(y, expected);
   std::printf("%s: %s, relative error %.1e\n", to_string(layer.device()).c_str(),
-              layer.launches(kTokens, kType).front().kernel.c_str(), error / norm);
-  return error <= 5e-3 * norm;
+              layer.launches(kTokens, kType).front().kernel.c_str(), error);
+  return error <= 5e-3;
 }
 
 }  // namespace

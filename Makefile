@@ -13,6 +13,10 @@ NVCC_FOUND := $(call found,nvcc,ON)
 SPRAT_CUDA ?= $(if $(TESTING),$(NVCC_FOUND),$(call found,nvidia-smi,$(NVCC_FOUND)))
 TESTING := $(filter test lint,$(MAKECMDGOALS))
 
+CLANG ?= clang++
+FUZZERS ?= safetensors config dialects
+FUZZ_FLAGS ?= -max_total_time=1200
+
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 # A model this small loses its thread at 4 bits. Leave it empty for a quantized checkpoint.
@@ -20,11 +24,14 @@ QUANTIZE ?= int8-g32
 
 PACKAGES := cmake g++ libfmt-dev libgmock-dev libgtest-dev libpcre2-dev ninja-build \
   nlohmann-json3-dev
+# libFuzzer is clang's, and so is an OpenMP runtime that ThreadSanitizer can follow.
+PACKAGES += $(if $(filter test fuzz sanitize%,$(MAKECMDGOALS)),clang libclang-rt-dev libomp-dev)
 # Debian's own Python comes without these parts.
 PACKAGES += $(if $(filter-out /usr/bin/%,$(shell command -v $(PYTHON))),,python3-dev python3-venv)
 # Modules are compiled when first imported, which is a fraction of them, and must then stay so.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
+CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 PIP := $(BIN)/python -m pip install --no-compile
 SGLANG_VENV := build/sglang
 SGLANG_PIP := $(SGLANG_VENV)/bin/python -m pip install --no-compile --quiet
@@ -37,14 +44,47 @@ CUDA_TIDY_FLAGS = -std=c++20 -I$(CURDIR)/src -I$(CURDIR)/include --cuda-path=$(C
   -isystem $(CUDA_ROOT)/include/cccl --cuda-gpu-arch=sm_90a --cuda-host-only -nocudalib
 
 .PHONY: demo test test-sglang bench lint format install packages clean
+.PHONY: fuzz sanitize sanitize-quick sanitize-threads
 .NOTPARALLEL:
 
 demo: install
 	$(BIN)/sprat run $(MODEL) "$(PROMPT)" --max-tokens 120 $(QUANTIZE:%=--quantize %)
 
-test: lint
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+test: lint sanitize-quick
+	$(CTEST) $(BUILD)
+	SPRAT_BUILD=$(BUILD) $(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# Builds the targets $(3) in the tree $(BUILD)-$(1), with clang and the CMake options $(2).
+instrumented = cmake -S . -B $(BUILD)-$(1) -G Ninja --log-level=WARNING -DSPRAT_CUDA=OFF \
+  -DSPRAT_TESTS=ON -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 $(2) \
+  && cmake --build $(BUILD)-$(1) --parallel $(JOBS) --target $(3)
+ASAN := -DSPRAT_SANITIZE=address,undefined
+FUZZING := $(ASAN) -DSPRAT_FUZZ=ON -DSPRAT_SIMD=OFF
+# Runs each fuzzer on the corpus in the folder $(1), with libFuzzer's flags $(2).
+run_fuzzers = $(PYTHON) tests/fuzz/seeds.py $(1) && printf '%s\n' $(FUZZERS) | \
+  xargs -P $(JOBS) -I NAME $(BUILD)-fuzz/tests/fuzz/NAME_fuzzer $(1)/NAME -dict=$(1)/dictionary \
+  -artifact_prefix=$(1)/NAME- -max_len=4096 -timeout=120 -print_final_stats=1 $(2)
+
+fuzz: packages
+	$(call instrumented,fuzz,$(FUZZING),$(FUZZERS:%=%_fuzzer))
+	$(call run_fuzzers,$(BUILD)-fuzz/corpus,$(FUZZ_FLAGS))
+
+# All that reads or writes a model's files. The vector kernels would take minutes to instrument.
+sanitize-quick: packages
+	$(call instrumented,fuzz,$(FUZZING),$(FUZZERS:%=%_fuzzer) checkpoint_test tools_test)
+	$(BUILD)-fuzz/tests/cpp/checkpoint/checkpoint_test --gtest_brief=1
+	$(BUILD)-fuzz/tests/cpp/tools/tools_test --gtest_brief=1
+	rm -rf $(BUILD)-fuzz/seeds
+	$(call run_fuzzers,$(BUILD)-fuzz/seeds,-seed=1 -runs=20000 -verbosity=0)
+
+sanitize: packages
+	$(call instrumented,asan,$(ASAN),all)
+	$(CTEST) $(BUILD)-asan
+
+# Every instruction set runs under the same schedules, so the scalar kernels stand for all.
+sanitize-threads: packages
+	$(call instrumented,tsan,-DSPRAT_SANITIZE=thread -DSPRAT_SIMD=OFF,all)
+	TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(CTEST) $(BUILD)-tsan
 
 # SGLang pins its own torch, and most of what it depends on needs a GPU.
 test-sglang: $(SGLANG_VENV)/.sglang
@@ -111,4 +151,4 @@ packages:
 	$$root env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends $$missing
 
 clean:
-	rm -rf $(BUILD)
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-fuzz $(BUILD)-tsan

@@ -166,7 +166,8 @@ TEST(ExpertLayers, PublishedConfigsGiveTheirFunctions) {
     };
     EXPECT_EQ(stack(count).activation, activation);
     EXPECT_EQ(stack(count).weight_on_input, model.starts_with("meta"));
-    EXPECT_ERROR(stack(count - 1), text("e.{}: this expert is missing", count - 1));
+    const int fewer = count - 1;
+    EXPECT_ERROR(stack(fewer), text("e.{}: this expert is missing", fewer));
   }
 }
 

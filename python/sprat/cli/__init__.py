@@ -11,14 +11,17 @@ from sprat.cli import doctor, inspect, quantize, run, serve, terminal, verify
 _COMMANDS = (run, serve, inspect, verify, quantize, doctor)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sprat", description=sprat.__doc__)
     parser.add_argument("--version", action="version", version=f"sprat {sprat.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.add_parser(commands)
-    options = parser.parse_args(arguments)
+    return parser
 
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
     terminal.take_over_messages()
     try:
         options.command(options)

@@ -61,7 +61,7 @@ void add_prescaled_multiplier(KernelSet& set) {
   Multiplier& multiplier = start_multiplier<Isa, Operand::BF16>(set, kCode);
   multiplier.expand = expand<Isa, Operand::BF16, ThroughFloats<Isa, Values, kPrescaling>>;
   multiplier.prescaling = kPrescaling;
-  multiplier.cost = {.decode = 4.5F, .product = 1, .span = 6};
+  multiplier.cost = {.decode = 3.5F, .product = 1, .span = 6};
 }
 
 template <class Isa, Code kCode, Operand kOperand, class Bytes>

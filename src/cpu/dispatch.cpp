@@ -49,6 +49,13 @@ void decode_int4_in_registers(KernelSet& set) {
     set.multipliers[static_cast<int>(Code::Int4)][static_cast<int>(operand)].expand = nullptr;
   }
 }
+
+/// Intel's vector units take four times as long for a bf16 product as for an int16 one.
+void charge_for_bf16(KernelSet& set) {
+  for (auto& multipliers : set.multipliers) {
+    multipliers[static_cast<int>(Operand::BF16)].cost.product *= 4;
+  }
+}
 #endif
 
 /// From slowest to fastest.
@@ -68,6 +75,7 @@ std::vector<KernelSet> supported_kernels() {
   if (__builtin_cpu_is("amd")) decode_int4_in_registers(sets.back());
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
     add_avx512_bf16_kernels(sets.back());
+    if (__builtin_cpu_is("intel")) charge_for_bf16(sets.back());
     if (has_amx()) add_amx_kernels(sets.emplace_back(KernelSet(sets.back())));
   }
 #endif

@@ -147,6 +147,7 @@ struct PanelProduct {
   bool expand_scales = false;
   const std::byte* records = nullptr;
   int64_t chunk_stride = 0;  ///< Bytes from a token's record to its next.
+  bool has_terms = true;     ///< Otherwise the records' scales are 1, and need not be fetched.
   int tokens = 0;
   ReadAhead ahead;  ///< Starts at the panel.
 };
@@ -183,14 +184,14 @@ struct Multiplier {
   int longest_span = 0;
   int byte_columns = 0;     ///< How many weights of 1 an int8 sum can take, times inputs of 128.
   int largest_operand = 0;  ///< Of int8 weights, whose smallest is 0.
-  uint32_t zero = 0;  ///< The operand of a weight of 0, without zero points.
-  float factor = 1;   ///< A code's value over its operand's.
+  uint32_t zero = 0;        ///< The operand of a weight of 0, without zero points.
+  float factor = 1;         ///< A code's value over its operand's.
   Cost cost;
 };
 
 /// The multipliers that a path may have beside its plain one for each operand type.
 enum class Variant : uint8_t {
-  ShortInt8,        ///< Tiles for short spans.
+  ShortInt8,  ///< Tiles for short spans.
   ShortInt16,
   MatrixBytes,      ///< A matrix unit, on codes as bytes,
   MatrixCodes,      ///< on codes as bf16,

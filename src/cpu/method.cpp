@@ -145,6 +145,15 @@ Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activ
   return best;
 }
 
+Method widest_method(const KernelSet& kernels, const PackedWeight& weight) {
+  const Code code = weight.layout.code;
+  const Operand operand = has_integer_operands(code) ? Operand::Int16 : Operand::F32;
+  const Multiplier& multiplier =
+      kernels.multipliers[static_cast<int>(code)][static_cast<int>(operand)];
+  return {Activations::Wide, operand, &kernels, &multiplier,
+          plan_input(weight, Activations::Wide, multiplier)};
+}
+
 bool want_same_input(const PackedWeight& a, const PackedWeight& b, bool declared) {
   const auto traits = [](const PackedWeight& weight) {
     const Layout& layout = weight.layout;

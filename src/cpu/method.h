@@ -27,10 +27,8 @@ Activations choose_activations(const PackedWeight& weight, Activations requested
 Method choose_method(const KernelSet& kernels, const PackedWeight& weight, Activations activations,
                      int64_t tokens, DType dtype);
 
-/// No method has larger records than that of one fp32 token that is not rounded.
-inline Method widest_method(const KernelSet& kernels, const PackedWeight& weight) {
-  return choose_method(kernels, weight, Activations::Wide, 1, DType::F32);
-}
+/// A method whose records are as large as any other's for this weight.
+Method widest_method(const KernelSet& kernels, const PackedWeight& weight);
 
 /// Whether the two always get methods that prepare the same records. Their declared formats count
 /// only if `declared`.

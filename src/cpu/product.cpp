@@ -161,6 +161,7 @@ void add_by_matrices(const PackedWeight& weight, const Method& method, int64_t p
                        .expand_scales = multiplier.prescaling != Prescaling::None,
                        .records = records.values + first_token * stride,
                        .chunk_stride = records.tokens * stride,
+                       .has_terms = method.input.encoding != Encoding::Float,
                        .tokens = out.tokens,
                        .ahead = {reinterpret_cast<uintptr_t>(weight.panel(panel))}};
   product.weights.columns = static_cast<int>(layout.columns);

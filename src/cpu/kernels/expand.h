@@ -71,7 +71,8 @@ class CenteredInt4 {
  private:
   /// Keeps each byte from 1 to 31, so that none borrows from the next.
   static constexpr int kBias = 16;
-  static constexpr HalfTable kTable{[](int index) { return bf16_bits(static_cast<float>(index - kBias)); }};
+  static constexpr HalfTable kTable{
+      [](int index) { return bf16_bits(static_cast<float>(index - kBias)); }};
 
   Words biases_;
 };

@@ -14,14 +14,18 @@
 
 namespace sprat::cpu {
 
-/// Tiles for up to `kTokens` tokens. Each has four vectors of rows if that leaves `kSpare` registers
-/// for every one of them to load and decode in, and otherwise two.
-template <class Isa, Operand kOperand, class Decoder, int kTokens, int kSpare = 2, bool kShortSpans = false>
+/// Tiles for up to `kTokens` tokens. Each has four vectors of rows if that leaves `kSpare`
+/// registers for every one of them to load and decode in, and otherwise two.
+template <class Isa, Operand kOperand, class Decoder, int kTokens, int kSpare = 2,
+          bool kShortSpans = false>
 void add_tiles(TileKernels& tiles) {
   static_assert(kTokens <= kMostNarrowTileTokens);
-  if constexpr (kTokens > 1) add_tiles<Isa, kOperand, Decoder, kTokens - 1, kSpare, kShortSpans>(tiles);
-  constexpr int kVectors = 4 * ((kShortSpans ? 2 : 1) * kTokens + kSpare) <= Isa::kRegisters ? 4 : 2;
-  tiles.for_tokens[kTokens] = Tile<Isa, kOperand, Decoder, kTokens, kVectors, kShortSpans>::multiply;
+  if constexpr (kTokens > 1)
+    add_tiles<Isa, kOperand, Decoder, kTokens - 1, kSpare, kShortSpans>(tiles);
+  constexpr int kVectors =
+      4 * ((kShortSpans ? 2 : 1) * kTokens + kSpare) <= Isa::kRegisters ? 4 : 2;
+  tiles.for_tokens[kTokens] =
+      Tile<Isa, kOperand, Decoder, kTokens, kVectors, kShortSpans>::multiply;
   tiles.most_tokens = kTokens;
 }
 
@@ -37,7 +41,8 @@ Multiplier& start_multiplier(KernelSet& set, Code code) {
   return multiplier;
 }
 
-template <class Isa, Code kCode, Operand kOperand, class Decoder, int kTokens = Isa::kDecodingTokens, int kSpare = 2>
+template <class Isa, Code kCode, Operand kOperand, class Decoder,
+          int kTokens = Isa::kDecodingTokens, int kSpare = 2>
 Multiplier& add_multiplier(KernelSet& set) {
   Multiplier& multiplier = start_multiplier<Isa, kOperand>(set, kCode);
   multiplier.zero = Decoder::kZero;
@@ -61,13 +66,14 @@ void add_prescaled_multiplier(KernelSet& set) {
   Multiplier& multiplier = start_multiplier<Isa, Operand::BF16>(set, kCode);
   multiplier.expand = expand<Isa, Operand::BF16, ThroughFloats<Isa, Values, kPrescaling>>;
   multiplier.prescaling = kPrescaling;
-  multiplier.cost = {.decode = 3.5F, .product = 1, .span = 6};
+  multiplier.cost.decode = 3.5F;
 }
 
 template <class Isa, Code kCode, Operand kOperand, class Bytes>
 void add_integer_multiplier(KernelSet& set, Variant for_short_spans) {
   using Decoder = IntegerDecoder<Isa, Bytes, kOperand>;
-  constexpr int kTokens = kOperand == Operand::Int8 && Isa::kRegisters > 16 ? 6 : Isa::kDecodingTokens;
+  constexpr int kTokens =
+      kOperand == Operand::Int8 && Isa::kRegisters > 16 ? 6 : Isa::kDecodingTokens;
   Multiplier& plain = add_multiplier<Isa, kCode, kOperand, Decoder, kTokens>(set);
   if constexpr (kOperand == Operand::Int8) {
     plain.largest_operand = Bytes::kLargest;
@@ -112,7 +118,7 @@ void add_plain_multiplier(KernelSet& set) {
 template <class Isa>
 void add_kernels(KernelSet& set) {
   add_integer_kernels<Isa>(set);
-  add_multiplier<Isa, Code::E4M3, Operand::F32, E4m3ToF32<Isa>>(set);
+  add_multiplier<Isa, Code::E4M3, Operand::F32, E4m3ToF32<Isa>>(set).cost.decode = 4;
   add_plain_multiplier<Isa, Code::BF16, Operand::F32>(set);
   add_plain_multiplier<Isa, Code::F16, Operand::F32>(set);
   add_plain_multiplier<Isa, Code::F32, Operand::F32>(set);

@@ -44,14 +44,15 @@ void add_bf16_matrices(KernelSet& set, Code code, Prescaling prescaling, Expande
 
 template <class Isa, class Converter>
 void add_code_matrices(KernelSet& set, Code code, float decode) {
-  add_bf16_matrices<Isa>(set, code, Prescaling::None, expand<Isa, Operand::BF16, Converter, kMatrixPanelRows>,
-                         decode);
+  add_bf16_matrices<Isa>(set, code, Prescaling::None,
+                         expand<Isa, Operand::BF16, Converter, kMatrixPanelRows>, decode);
 }
 
 template <class Isa, class Values, Prescaling kPrescaling>
 void add_prescaled_matrices(KernelSet& set, Code code, float decode) {
   using Converter = ThroughFloats<Isa, Values, kPrescaling>;
-  add_bf16_matrices<Isa>(set, code, kPrescaling, expand<Isa, Operand::BF16, Converter, kMatrixPanelRows>, decode);
+  add_bf16_matrices<Isa>(set, code, kPrescaling,
+                         expand<Isa, Operand::BF16, Converter, kMatrixPanelRows>, decode);
 }
 
 template <class Isa>
@@ -61,13 +62,13 @@ void add_matrix_kernels(KernelSet& set) {
   add_byte_matrices<Isa, Int4Bytes<Isa>>(set, Int4, 5);
   add_byte_matrices<Isa, E2m1Bytes<Isa>>(set, E2M1, 5);
   add_byte_matrices<Isa, Int8Bytes<Isa>>(set, Int8, 4);
-  add_bf16_matrices<Isa>(set, BF16, Prescaling::None, nullptr, 5);
-  add_code_matrices<Isa, CenteredInt4<Isa>>(set, Int4, 7);
-  add_code_matrices<Isa, Unscaled<E2m1ToBf16<Isa>>>(set, E2M1, 7);
+  add_bf16_matrices<Isa>(set, BF16, Prescaling::None, nullptr, 10);
+  add_code_matrices<Isa, CenteredInt4<Isa>>(set, Int4, 6);
+  add_code_matrices<Isa, Unscaled<E2m1ToBf16<Isa>>>(set, E2M1, 6);
   add_code_matrices<Isa, ThroughFloats<Isa, Int8Values<Isa>, Prescaling::None>>(set, Int8, 12);
   add_code_matrices<Isa, Unscaled<E4m3ToBf16<Isa>>>(set, E4M3, 8);
   add_prescaled_matrices<Isa, Int4Values<Isa>, Prescaling::Rounded>(set, Int4, 14);
-  add_prescaled_matrices<Isa, E2m1Values<Isa>, Prescaling::Exact>(set, E2M1, 11);
+  add_prescaled_matrices<Isa, E2m1Values<Isa>, Prescaling::Exact>(set, E2M1, 9);
   add_prescaled_matrices<Isa, Int8Values<Isa>, Prescaling::Rounded>(set, Int8, 16);
   add_prescaled_matrices<Isa, E4m3Values<Isa>, Prescaling::Rounded>(set, E4M3, 18);
   set.spin_integers = spin_matrices<Isa, Operand::Int8>;

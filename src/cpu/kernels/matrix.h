@@ -43,7 +43,8 @@ struct MatrixRegisters {
   }
 
   /// The second matrix of inputs starts `second` tokens after the first. With 0, there is none.
-  SPRAT_INLINE static void step(const std::byte* words, int64_t stride, const std::byte* inputs, int second) {
+  SPRAT_INLINE static void step(const std::byte* words, int64_t stride, const std::byte* inputs,
+                                int second) {
     constexpr int64_t kRecordBytes = record_bytes(kOperand);
     Isa::template load_matrix<kWeights>(words, stride);
     Isa::template stream_matrix<kInputs>(inputs, kRecordBytes);
@@ -93,7 +94,7 @@ class MatrixKernel {
       stored.words += stored_bytes(product);
       if (stored.run_length != kEndlessRun) stored.header += stored_bytes(product);
     }
-    kernel.pending_.add(kGroupTokens);
+    kernel.finish(kGroupTokens);
     Isa::release_matrices();
   }
 
@@ -109,10 +110,13 @@ class MatrixKernel {
   static constexpr unsigned kChunkBytes = terms_offset(kOperand);
   static constexpr int64_t kRecordBytes = record_bytes(kOperand);
   static constexpr int kGroupTokens = 2 * kMatrixTokens;
-  /// Each slice is expanded in two halves, so this fetches half of the stream. Products fetch the rest.
+  /// Each slice is expanded in two halves, so this fetches half of the stream. Products fetch the
+  /// rest.
   static constexpr int kExpandPrefetchStep = kSliceBytes / 4;
   static_assert(kMatrixTokens == Isa::kMatrixRows && kMatrixPanelRows == 2 * Isa::kLanes);
   static_assert(kSlabColumns % kChunk == 0);
+
+  static constexpr SpanTerms kNoTerms{.scale = 1, .offset = 0};
 
   /// The sums of a span, which the vector units scale while the matrix unit works on the next.
   struct Pending {
@@ -123,44 +127,27 @@ class MatrixKernel {
     bool has_zeros = false;
     Floats scales[2] = {};
     Words zeros[2] = {};
-
-    /// Finishes up to `count` tokens.
-    SPRAT_INLINE void add(int count) {
-      count = smaller(count, tokens);
-      tokens -= count;
-      for (; count > 0; --count, ++partial, terms += kRecordBytes, sums += kPanelRows) {
-        const auto [scale, offset] = *reinterpret_cast<const SpanTerms*>(terms);
-#pragma GCC unroll 2
-        for (int v = 0; v < 2; ++v) {
-          Partial sum = (*partial)[v];
-          if constexpr (kOperand == Operand::Int8) {
-            sum += has_zeros ? zeros[v] * offset : Isa::splat(offset);
-          }
-          float* out = sums + v * Isa::kLanes;
-          Isa::store(Isa::multiply_add(Arithmetic::to_floats(sum) * scale, scales[v],
-                                       load_unaligned<Floats>(out)),
-                     out);
-        }
-      }
-    }
   };
 
   SPRAT_INLINE MatrixKernel(const PanelProduct& product, Partial (*partial)[2])
       : partial_(partial),
         chunk_stride_(product.chunk_stride),
         words_stride_((product.expand == nullptr ? kPanelRows : kMatrixPanelRows) * kWordBytes),
+        terms_stride_(product.has_terms ? kRecordBytes : 0),
         tokens_(product.tokens),
         matrix_tokens_(ceil_div(tokens_, ceil_div(tokens_, kMatrixTokens))),
         ahead_(product.ahead) {
     // A step never crosses the end of a span or of the panel.
-    const int ends = (product.weights.span | product.weights.columns) * kBytes | Isa::kMatrixRowBytes;
+    const int ends =
+        (product.weights.span | product.weights.columns) * kBytes | Isa::kMatrixRowBytes;
     depth_ = ends & -ends;
     step_tokens_ = ceil_div(2 * matrix_tokens_ * depth_, product.weights.span * kBytes);
     Registers::shape(matrix_tokens_, depth_);
 
     const int groups = ceil_div(tokens_, 2 * matrix_tokens_);
     const int steps = 2 * groups * kSlabColumns * kBytes / depth_;
-    const int slices = product.expand == nullptr ? 0 : kSlabColumns * product.column_bytes / kSliceBytes;
+    const int slices =
+        product.expand == nullptr ? 0 : kSlabColumns * product.column_bytes / kSliceBytes;
     prefetch_step_ = ceil_div(stored_bytes(product) - 2 * slices * kExpandPrefetchStep, steps);
     ahead_.next += stored_bytes(product) + kPrefetchDistance / 2;
   }
@@ -188,8 +175,8 @@ class MatrixKernel {
     return slab;
   }
 
-  /// Multiplies a slab by the group that starts at `token`. A last matrix that would be short starts
-  /// earlier instead, and repeats some tokens.
+  /// Multiplies a slab by the group that starts at `token`. A last matrix that would be short
+  /// starts earlier instead, and repeats some tokens.
   SPRAT_INLINE void add_group(const Chunk& slab, int row, const std::byte* records, int token,
                               float* sums) {
     const int count = smaller(2 * matrix_tokens_, tokens_ - token);
@@ -208,23 +195,19 @@ class MatrixKernel {
         Registers::step(words, words_stride_, inputs - repeated * kRecordBytes, second);
         words += step_bytes;
         ahead_.advance(prefetch_step_);
-        pending_.add(step_tokens_);
+        finish(step_tokens_);
       }
-      pending_.add(kGroupTokens);
+      finish(kGroupTokens);
       Registers::store(partial_, second);
 
-      const unsigned last = column - 1;
-      pending_.partial = partial_ + repeated;
-      pending_.terms = records + last / kChunk * chunk_stride_ + kChunkBytes +
-                       (last % kChunk >> __builtin_ctz(slab.span)) * sizeof(SpanTerms);
-      pending_.sums = sums + token * kPanelRows + row;
-      pending_.tokens = count;
-      pending_.has_zeros = slab.format.has_zeros;
+      pending_ = {.partial = partial_ + repeated,
+                  .terms = terms_of(records, column - 1, slab.span),
+                  .sums = sums + token * kPanelRows + row,
+                  .tokens = count,
+                  .has_zeros = slab.format.has_zeros,
+                  .zeros = {decode_zeros<Isa>(slab.format, header, row, 1),
+                            decode_zeros<Isa>(slab.format, header, row + Isa::kLanes, 1)}};
       decode_scales<Isa>(slab.format, header, row, pending_.scales);
-      if constexpr (kOperand == Operand::Int8) {
-        pending_.zeros[0] = decode_zeros<Isa>(slab.format, header, row, 1);
-        pending_.zeros[1] = decode_zeros<Isa>(slab.format, header, row + Isa::kLanes, 1);
-      }
       if ((column & (slab.run_length - 1)) == 0) {
         header += slab.header_stride;
         words += slab.words_gap;
@@ -232,12 +215,38 @@ class MatrixKernel {
     }
   }
 
+  /// Of the span that ends with column `last`.
+  SPRAT_INLINE const std::byte* terms_of(const std::byte* records, unsigned last, int span) const {
+    if (terms_stride_ == 0) return reinterpret_cast<const std::byte*>(&kNoTerms);
+    return records + last / kChunk * chunk_stride_ + terms_offset(kOperand) +
+           (last % kChunk >> __builtin_ctz(span)) * sizeof(SpanTerms);
+  }
+
+  /// Scales and adds the pending sums of up to `count` tokens.
+  SPRAT_INLINE void finish(int count) {
+    auto& [partial, terms, sums, tokens, has_zeros, scales, zeros] = pending_;
+    count = smaller(count, tokens);
+    tokens -= count;
+    for (; count > 0; --count, ++partial, terms += terms_stride_, sums += kPanelRows) {
+      const auto [scale, offset] = *reinterpret_cast<const SpanTerms*>(terms);
+#pragma GCC unroll 2
+      for (int v = 0; v < 2; ++v) {
+        Partial sum = (*partial)[v];
+        if constexpr (kOperand == Operand::Int8) {
+          sum += has_zeros ? Arithmetic::multiples(offset, zeros[v]) : Isa::splat(offset);
+        }
+        add_product<Isa>(Arithmetic::to_floats(sum) * scale, scales[v], sums + v * Isa::kLanes);
+      }
+    }
+  }
+
   Partial (*partial_)[2];
   int64_t chunk_stride_;
   int64_t words_stride_;
+  int64_t terms_stride_;  ///< 0 if all tokens take `kNoTerms`.
   int tokens_;
-  int matrix_tokens_;  ///< The tokens, shared out evenly among the fewest matrices.
-  int depth_ = 0;  ///< Bytes of each record in a step.
+  int matrix_tokens_;    ///< The tokens, shared out evenly among the fewest matrices.
+  int depth_ = 0;        ///< Bytes of each record in a step.
   int step_tokens_ = 0;  ///< How many pending tokens each step finishes.
   int prefetch_step_ = 0;
   ReadAhead ahead_;

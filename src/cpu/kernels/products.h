@@ -63,4 +63,9 @@ struct Products {
   SPRAT_INLINE static Floats to_floats(Floats sums) { return sums; }
 };
 
+template <class Isa, class Floats>
+SPRAT_INLINE void add_product(Floats values, Floats scales, float* sums) {
+  Isa::store(Isa::multiply_add(values, scales, load_unaligned<Floats>(sums)), sums);
+}
+
 }  // namespace sprat::cpu

@@ -60,7 +60,8 @@ class Tile {
 
   static constexpr int kParts = Decoder::kColumns / Arithmetic::kPerLane;
   static constexpr int64_t kRecordBytes = record_bytes(kOperand);
-  static constexpr bool kScalesSpans = kOperand != Operand::F32 && !(kShortSpans && kOperand == Operand::Int16);
+  static constexpr bool kScalesSpans =
+      kOperand != Operand::F32 && !(kShortSpans && kOperand == Operand::Int16);
   static constexpr int kRows = kVectors * Isa::kLanes;
   static_assert(kPanelRows % kRows == 0);
   /// One token has too few sums to hide a product's latency. Only integer sums may be split, since
@@ -136,20 +137,23 @@ class Tile {
   }
 
   /// Accounts for the zero points, exactly: sum((w - zero) x) = sum(w x) - zero sum(x).
-  SPRAT_INLINE static void start_from_offsets(const HeaderFormat& format, const std::byte* header, int row,
-                                       const std::byte* terms, Partial& partial) {
+  SPRAT_INLINE static void start_from_offsets(const HeaderFormat& format, const std::byte* header,
+                                              int row, const std::byte* terms, Partial& partial) {
     if (!format.has_zeros) {
-      return each([&](int token, int v) { partial[token][v] = Isa::splat(terms_of(terms, token).offset); });
+      return each(
+          [&](int token, int v) { partial[token][v] = Isa::splat(terms_of(terms, token).offset); });
     }
     const std::byte* zeros = header + format.scale_bytes + row;
     each([&](int token, int v) {
-      partial[token][v] = Arithmetic::multiples(terms_of(terms, token).offset, Isa::load_u8(zeros + v * Isa::kLanes));
+      partial[token][v] = Arithmetic::multiples(terms_of(terms, token).offset,
+                                                Isa::load_u8(zeros + v * Isa::kLanes));
     });
   }
 
   /// Takes each sum through all of its steps in turn, so that they overlap on different units.
   SPRAT_INLINE static void add_scaled(const Chunk& chunk, const std::byte* header, int row,
-                                      const std::byte* terms, Partial& partial, Scaled& held, float* sums) {
+                                      const std::byte* terms, Partial& partial, Scaled& held,
+                                      float* sums) {
     Floats scales[kVectors];
     decode_scales<Isa>(chunk.format, header, row, scales);
     float input_scale = 1;
@@ -160,20 +164,17 @@ class Tile {
       if constexpr (kShortSpans) {
         held[token][v] = Isa::pin(Isa::multiply_add(product, scales[v], held[token][v]));
       } else {
-        add_to(sums + token * kPanelRows + v * Isa::kLanes, product, scales[v]);
+        add_product<Isa>(product, scales[v], sums + token * kPanelRows + v * Isa::kLanes);
       }
     });
   }
 
   SPRAT_INLINE static void add_held(const std::byte* terms, const Scaled& held, float* sums) {
     each([&](int token, int v) {
-      add_to(sums + token * kPanelRows + v * Isa::kLanes, held[token][v],
-             Isa::splat(kScalesSpans ? 1.0F : terms_of(terms, token).scale));
+      const float scale = kScalesSpans ? 1 : terms_of(terms, token).scale;
+      add_product<Isa>(held[token][v], Isa::splat(scale),
+                       sums + token * kPanelRows + v * Isa::kLanes);
     });
-  }
-
-  SPRAT_INLINE static void add_to(float* sum, Floats values, Floats scales) {
-    Isa::store(Isa::multiply_add(values, scales, load_unaligned<Floats>(sum)), sum);
   }
 };
 

@@ -10,10 +10,14 @@ from typing import NamedTuple
 
 import torch
 
+import ggml
+import kt
 import sprat
 from timing import CpuTimer, CudaTimer, Timing
 
 SCHEMES = "int4-g128,w8a8,fp8,fp8-weight-only,fp8-block,w4afp8,nvfp4,mxfp4,bf16"
+#: Whether each library of peers is installed. Only torch runs on a GPU.
+LIBRARIES = {"torch": True, "ggml": ggml.is_installed(), "kt-kernel": kt.is_installed()}
 
 Timer = CpuTimer | CudaTimer
 
@@ -63,7 +67,7 @@ class Row(NamedTuple):
 
 _HEADER = (
     f"{'scheme':<16}{'shape':>17}{'tokens':>7}  {'activations':<14}{'sprat us':>10}{'foreign':>9}"
-    f"  {'best peer':<11}{'peer us':>10}{'speedup':>8}{'limit us':>10}{'share':>6}{'error':>9}"
+    f"  {'best peer':<12}{'peer us':>10}{'speedup':>8}{'limit us':>10}{'share':>6}{'error':>9}"
     "  all peers"
 )
 
@@ -100,7 +104,7 @@ def _line(row: Row) -> str:
     foreign = "-" if row.after_foreign_us is None else f"{row.after_foreign_us:.1f}"
     return (
         f"{row.scheme:<16}{row.shape:>17}{row.tokens:>7}  {row.activations:<14}"
-        f"{row.sprat_us:>10.1f}{foreign:>9}  {row.peer:<11}{row.peer_us:>10.1f}"
+        f"{row.sprat_us:>10.1f}{foreign:>9}  {row.peer:<12}{row.peer_us:>10.1f}"
         f"{row.speedup:>7.2f}x{row.limit_us:>10.1f}{row.share:>6.0%}{row.error:>9.1e}"
         f"{'' if row.is_right else ' WRONG'}  {row.all_peers_us}"
     )
@@ -119,6 +123,9 @@ def run(
     parser.add_argument("--shape", default=shape[1], help=f"a list of {shape[0]}")
     parser.add_argument("--tokens", help=f"a list; by default {tokens}")
     parser.add_argument("--activations", default="auto", help="a list of auto,wide,declared,int8")
+    parser.add_argument(
+        "--peers", help=f"a list of {','.join(LIBRARIES)}, or none; by default all installed"
+    )
     parser.add_argument("--rounds", type=int, default=7, help="samples per median")
     parser.add_argument("--footprint", type=int, metavar="MB", help="of weights to rotate over")
     parser.add_argument("--csv", type=Path, help="also write the rows to this file")
@@ -127,6 +134,16 @@ def run(
     if not all(re.fullmatch(form, listed) for listed in options.shape.split(",")):
         parser.error(f"--shape is {options.shape}, needed {shape[0]}, such as {shape[1]}")
     options.tokens = [int(count) for count in (options.tokens or tokens[options.device]).split(",")]
+    usable = (
+        [name for name, is_there in LIBRARIES.items() if is_there]
+        if options.device == "cpu"
+        else ["torch"]
+    )
+    options.peers = options.peers.split(",") if options.peers else usable
+    if not set(options.peers) <= {"none", *usable}:
+        parser.error(
+            f"--peers is {','.join(options.peers)}, needed none or some of {','.join(usable)}"
+        )
 
     torch.manual_seed(0)
     rows = []
@@ -134,6 +151,7 @@ def run(
         path = sprat.kernel_path(options.device)
         timer = (CudaTimer if options.device == "cuda" else CpuTimer)(options.rounds)
         print(f"{path} kernels, {timer.describe()}, torch {torch.__version__}")
+        print(f"peers: {', '.join(options.peers)}")
         print(_HEADER, flush=True)
         for row in rows_of(options, timer):
             print(_line(row), flush=True)

@@ -1,4 +1,4 @@
-"""Times sprat.Linear beside torch's kernels and the machine's limit, and checks every result."""
+"""Times sprat.Linear beside other libraries and the machine's limit, and checks every result."""
 
 import argparse
 import functools
@@ -55,7 +55,7 @@ def rows_of(options: argparse.Namespace, timer: Timer) -> Iterator[Row]:
     for shape in options.shape.split(","):
         rows, columns = map(int, shape.split("x"))
         matrix = random(rows, columns)
-        peers, on_host = Peers(matrix, footprint), matrix.cpu()
+        peers, on_host = Peers(matrix, footprint, options.peers), matrix.cpu()
         for scheme, mode in itertools.product(
             options.scheme.split(","), options.activations.split(",")
         ):

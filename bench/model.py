@@ -1,19 +1,24 @@
 """Load time and decoding speed of a whole model with random weights, against transformers in bf16.
 
-On a GPU both decode with a static cache, by replaying a CUDA graph of one step.
+On a GPU both decode with a static cache, by replaying a CUDA graph of one step. On the CPU,
+llama.cpp decodes the same shapes if `llama-cpp-python` and `gguf` are installed.
 """
 
 import argparse
+import collections
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
 from transformers.utils import logging
 
+import ggml
+import llama_cpp_model
 import sprat
 
 _FIELDS = (
@@ -67,6 +72,46 @@ def eager_decoder(model: Any) -> Decoder:
         return time.perf_counter() - start
 
     return decode
+
+
+def profile(model: Any, tokens: int) -> dict[str, float]:
+    """Eager decoding's seconds per token, by part. A part's time leaves out that of those in it."""
+    seconds: dict[str, float] = collections.defaultdict(float)
+    entered: list[str] = []
+
+    def timed(part: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            entered.append(part)
+            start = time.perf_counter()
+            result = forward(*arguments, **keywords)
+            elapsed = time.perf_counter() - start
+            seconds[entered.pop()] += elapsed
+            if entered:
+                seconds[entered[-1]] -= elapsed
+            elif "past_key_values" not in keywords:  # That was the prompt.
+                seconds.clear()
+            return result
+
+        return run
+
+    for name, module in model.named_modules():
+        if part := part_of(name, module):
+            module.forward = timed(part, module.forward)
+    total = eager_decoder(model)(tokens)
+    seconds["the rest"] += total - sum(seconds.values())
+    return {part: spent / tokens for part, spent in seconds.items()}
+
+
+def part_of(name: str, module: torch.nn.Module) -> str | None:
+    if name == "lm_head":
+        return "output head"
+    if isinstance(module, (torch.nn.Linear, sprat.Linear)) or name.endswith(".experts"):
+        return "layers"
+    if name.endswith(".self_attn"):
+        return "attention"
+    if name.endswith("norm"):
+        return "norms"
+    return None if name else "the rest"
 
 
 class GraphDecoder:
@@ -131,7 +176,8 @@ def main() -> None:
     load = sprat.load  # Imported before the clock starts.
 
     models: dict[str, Any] = {}
-    load_seconds = {}
+    decoders: dict[str, Decoder] = {}
+    load_seconds, sizes = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         save_random_model(options, folder)
         for scheme in [None, *options.scheme.split(",")]:
@@ -142,8 +188,18 @@ def main() -> None:
                 dense: Any = AutoModelForCausalLM.from_pretrained(folder)
                 models[name] = dense.to(options.device)
             load_seconds[name] = time.perf_counter() - start
+            sizes[name] = models[name].get_memory_footprint()
+        if options.device == "cpu" and options.shape not in _EXPERTS and ggml.is_installed():
+            config = AutoConfig.from_pretrained(folder)
+            # Its quantizer's choice for the head, and then the type that sprat keeps.
+            for head in ("q8_0" if config.hidden_size % 256 else "q6_k", "bf16"):
+                name, path = f"llama.cpp, {head} head", Path(folder, f"{head}.gguf")
+                llama_cpp_model.save(config, path, head)
+                start = time.perf_counter()
+                decoders[name] = peer = llama_cpp_model.Decoder(path, PROMPT_TOKENS, options.tokens)
+                load_seconds[name], sizes[name] = time.perf_counter() - start, peer.nbytes
 
-    decoders: dict[str, Decoder] = {
+    decoders |= {
         name: GraphDecoder(model, options.tokens, options.compile)
         if options.device == "cuda"
         else eager_decoder(model)
@@ -155,9 +211,14 @@ def main() -> None:
     ]
     print(f"{options.shape} on {options.device} ({sprat.kernel_path(options.device)} kernels)")
     print(f"{'':<24}{'MB':>8}{'load s':>8}{'tokens/s':>10}")
-    for name, model in models.items():
-        size, rate = model.get_memory_footprint() / 1e6, statistics.median(r[name] for r in rounds)
-        print(f"{name:<24}{size:>8.0f}{load_seconds[name]:>8.2f}{rate:>10.1f}")
+    for name, size in sizes.items():
+        rate = statistics.median(rates[name] for rates in rounds)
+        print(f"{name:<24}{size / 1e6:>8.0f}{load_seconds[name]:>8.2f}{rate:>10.1f}")
+    if options.device == "cpu":
+        print("ms per token:")
+        for name, model in models.items():
+            parts = sorted(profile(model, options.tokens).items())
+            print(f"{name:<24}", ", ".join(f"{part} {spent * 1e3:.1f}" for part, spent in parts))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times sprat.Moe beside torch's kernels and the machine's limit, and checks every result."""
+"""Times sprat.Moe beside other libraries and the machine's limit, and checks every result."""
 
 import argparse
 import functools
@@ -73,7 +73,7 @@ def measure(
     moved = round(touched * expert_bytes(experts)) + 2 * x.nbytes
     calls = [functools.partial(copy, x, *routing) for routing in routings for copy in layers]
     timing = timer.time(
-        {"sprat": calls, **peers.for_row(x, routings)},
+        {"sprat": calls, **peers.for_row(weight.scheme, x, routings)},
         Work(moved, 6 * tokens * top_k * hidden * intermediate, case.is_8bit),
     )
     return row_of(case, timing, error, bound)
@@ -98,9 +98,8 @@ def rows_of(options: argparse.Namespace, timer: Timer) -> Iterator[Row]:
             random(DISTINCT_EXPERTS, 2 * intermediate, hidden) / math.sqrt(hidden),
             random(DISTINCT_EXPERTS, hidden, intermediate) / math.sqrt(intermediate),
         )
-        peers = MoePeers(distinct, count, footprint)
-        gate, up = distinct.gate_up.cpu().chunk(2, 1)
-        matrices = {"gate": gate, "up": up, "down": distinct.down.cpu()}
+        peers = MoePeers(distinct, (count, top_k, max(options.tokens)), footprint, options.peers)
+        matrices = distinct.by_role()
         for scheme, mode in itertools.product(
             options.scheme.split(","), options.activations.split(",")
         ):

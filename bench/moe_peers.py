@@ -1,13 +1,15 @@
-"""The same mixture of experts in torch's bf16 kernels, in the three ways that transformers has."""
+"""The same mixture of experts in other libraries. torch has bf16 weights and transformers' ways."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+import ggml
+import kt
 from peers import working
 from timing import Calls
 
@@ -23,6 +25,10 @@ class Routing(NamedTuple):
 class Stacks(NamedTuple):
     gate_up: torch.Tensor  #: [experts, 2 * intermediate, hidden].
     down: torch.Tensor  #: [experts, hidden, intermediate].
+
+    def by_role(self) -> dict[str, torch.Tensor]:
+        gate, up = self.gate_up.cpu().chunk(2, 1)
+        return {"gate": gate, "up": up, "down": self.down.cpu()}
 
 
 def _gated(gate_up: torch.Tensor) -> torch.Tensor:
@@ -64,19 +70,41 @@ def loop(stacks: Stacks, x: torch.Tensor, routing: Routing) -> torch.Tensor:
 class MoePeers:
     """The peers for one shape, whose experts repeat those of `distinct`."""
 
-    def __init__(self, distinct: Stacks, experts: int, footprint: int) -> None:
+    def __init__(
+        self,
+        distinct: Stacks,
+        shape: tuple[int, int, int],
+        footprint: int,
+        libraries: Collection[str],
+    ) -> None:
+        """`shape` is experts, top-k and the most tokens."""
         self._distinct = distinct
-        self._experts = experts
+        self._shape = shape
         self._footprint = footprint
+        self._libraries = libraries
+        self._weights: dict[str, list[Any]] = {}
 
-    def for_row(self, x: torch.Tensor, routings: Sequence[Routing]) -> dict[str, Calls]:
+    def for_row(
+        self, scheme: str, x: torch.Tensor, routings: Sequence[Routing]
+    ) -> dict[str, Calls]:
+        peers = self._torch(x, routings) if "torch" in self._libraries else {}
+        if "ggml" in self._libraries and (kind := ggml.type_for(scheme)):
+            peers[f"ggml-{kind}"] = functools.partial(self._ggml, kind, x, routings)
+        for method in kt.methods_for(scheme) if "kt-kernel" in self._libraries else ():
+            peers[f"kt-{method}"] = functools.partial(self._kt, method, x, routings)
+        return working(peers)
+
+    def _torch(
+        self, x: torch.Tensor, routings: Sequence[Routing]
+    ) -> dict[str, Callable[[], Calls]]:
         routings = [Routing(ids.long(), weights.to(x.dtype)) for ids, weights in routings]
 
         def calls(peer: Callable[..., torch.Tensor]) -> Calls:
+            copies = self._copies("bf16", 16, lambda: Stacks(*map(self._repeated, self._distinct)))
             return [
                 functools.partial(peer, stacks, x, routing)
                 for routing in routings
-                for stacks in self._copies
+                for stacks in copies
             ]
 
         peers = [grouped]
@@ -84,13 +112,28 @@ class MoePeers:
             peers.append(loop)
         elif routings[0].ids.numel() <= _MOST_BATCHED_ROUTES:
             peers.append(batched)
-        return working({peer.__name__: functools.partial(calls, peer) for peer in peers})
+        return {peer.__name__: functools.partial(calls, peer) for peer in peers}
 
-    @functools.cached_property
-    def _copies(self) -> list[Stacks]:
-        gate_up, down = self._distinct
-        which = torch.arange(self._experts, device=down.device) % len(down)
-        nbytes = self._experts * (gate_up[0].nbytes + down[0].nbytes)
-        return [
-            Stacks(gate_up[which], down[which]) for _ in range(math.ceil(self._footprint / nbytes))
-        ]
+    def _ggml(self, kind: str, x: torch.Tensor, routings: Sequence[Routing]) -> Calls:
+        def pack() -> list[ggml.Matrices]:
+            return [
+                ggml.Matrices(self._repeated(ggml.quantize(stack, kind)), kind, stack.shape[-1])
+                for stack in self._distinct.by_role().values()
+            ]
+
+        copies = self._copies(kind, 8 if kind == "q8_0" else 4, pack)
+        return [ggml.moe(stacks, x, *routing) for routing in routings for stacks in copies]
+
+    def _kt(self, method: str, x: torch.Tensor, routings: Sequence[Routing]) -> Calls:
+        stacks = list(self._distinct.by_role().values())
+        layer = functools.partial(kt.Layer, method, stacks, self._shape)
+        return kt.calls(self._copies(method, 8 if method == "AMXINT8" else 4, layer), x, routings)
+
+    def _repeated(self, stack: torch.Tensor) -> torch.Tensor:
+        return stack[torch.arange(self._shape[0], device=stack.device) % len(stack)]
+
+    def _copies(self, key: str, bits: int, make: Callable[[], object]) -> list[Any]:
+        if key not in self._weights:
+            nbytes = self._shape[0] * sum(stack[0].numel() for stack in self._distinct) * bits / 8
+            self._weights[key] = [make() for _ in range(math.ceil(self._footprint / nbytes))]
+        return self._weights[key]

@@ -1,7 +1,7 @@
-"""torch's kernels for the same product, on random weights of the same size.
+"""Other libraries' kernels for the same product, on weights of the same size.
 
-The 8-bit peers get their input already quantized, and `_int_mm` leaves its result unscaled. sprat's
-time includes both steps.
+torch's 8-bit peers get their input already quantized, and `_int_mm` leaves its result unscaled.
+sprat's time includes both steps.
 """
 
 import contextlib
@@ -10,12 +10,14 @@ import math
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from timing import Calls
+import ggml
+from timing import Calls, turn_of
 
 _FP8 = torch.float8_e4m3fn
 _FP8_INPUT_SCHEMES = ("fp8", "fp8-g128", "fp8-block", "w4afp8")
@@ -33,9 +35,10 @@ def working(makers: Mapping[str, Callable[[], Calls]]) -> dict[str, Calls]:
     for name, make in makers.items():
         try:
             calls = make()
-            calls[0]()
-            with _without_waiting():  # Only now, since a library may wait while it sets itself up.
+            with turn_of(calls):
                 calls[0]()
+                with _without_waiting():  # Only now: a library may wait while it sets itself up.
+                    calls[0]()
         except (RuntimeError, ValueError) as refusal:
             print(f"{name} is left out: {str(refusal).splitlines()[0]}", file=sys.stderr)
         else:
@@ -60,10 +63,11 @@ def _without_waiting() -> Iterator[None]:
 class Peers:
     """The peers for one shape. Each one's weights are made once, when it is first asked for."""
 
-    def __init__(self, matrix: torch.Tensor, footprint: int) -> None:
+    def __init__(self, matrix: torch.Tensor, footprint: int, libraries: Collection[str]) -> None:
         self._matrix = matrix
+        self._libraries = libraries
         self._footprint = footprint
-        self._weights: dict[str, list[tuple[torch.Tensor, ...]]] = {}
+        self._weights: dict[str, list[Any]] = {}
 
     def for_row(self, scheme: str, x: torch.Tensor) -> dict[str, Calls]:
         """The peers that fit the scheme and take this input."""
@@ -74,7 +78,12 @@ class Peers:
             ("int4pack", group in _INT4PACK_GROUPS, functools.partial(self._int4pack, group=group)),
             ("_int_mm", scheme == "w8a8" and not (x.is_cuda and len(x) <= 16), self._int_mm),
             ("_scaled_mm", scheme in _FP8_INPUT_SCHEMES and x.is_cuda, self._scaled_mm),
+            ("oneDNN", scheme == "w8a8" and not x.is_cuda, self._onednn),
         ]
+        if "torch" not in self._libraries:
+            candidates.clear()
+        if "ggml" in self._libraries and (kind := ggml.type_for(scheme)):
+            candidates.append((f"ggml-{kind}", True, functools.partial(self._ggml, kind=kind)))
         return working(
             {name: functools.partial(make, x) for name, fits, make in candidates if fits}
         )
@@ -103,6 +112,22 @@ class Peers:
             "int8", lambda: (_as_int8(self._matrix),), lambda w: torch._int_mm(x8, w.T)
         )
 
+    def _onednn(self, x: torch.Tensor) -> Calls:
+        """On weights that it has packed, which is how torch compiles a quantized model."""
+        x8, codes = (_as_int8(x).int() + 128).to(torch.uint8), _as_int8(self._matrix)
+        scales, zeros = torch.ones(len(codes)), torch.zeros(len(codes), dtype=torch.long)
+        weights = self._copies(
+            "oneDNN", codes.nbytes, lambda: torch.ops.onednn.qlinear_prepack(codes, None)
+        )
+        after = scales, zeros, None, 1.0, 0, x.dtype, "none", [], ""
+        product = torch.ops.onednn.qlinear_pointwise.default
+        return [functools.partial(product, x8, 1.0, 128, w, *after) for w in weights]
+
+    def _ggml(self, x: torch.Tensor, kind: str) -> Calls:
+        codes = ggml.quantize(self._matrix, kind)
+        weights = self._copies(kind, codes.nbytes, lambda: ggml.Matrices(codes, kind, x.shape[1]))
+        return [ggml.linear(weight, x) for weight in weights]
+
     def _scaled_mm(self, x: torch.Tensor) -> Calls:
         x8 = x.to(_FP8)
         token_scales = torch.ones(len(x), 1, device=x.device)
@@ -118,9 +143,14 @@ class Peers:
     ) -> Calls:
         if key not in self._weights:
             tensors = make()
-            count = copies_needed(sum(tensor.nbytes for tensor in tensors), self._footprint)
-            self._weights[key] = [tuple(t.clone() for t in tensors) for _ in range(count)]
+            nbytes = sum(tensor.nbytes for tensor in tensors)
+            self._copies(key, nbytes, lambda: tuple(tensor.clone() for tensor in tensors))
         return [functools.partial(product, *tensors) for tensors in self._weights[key]]
+
+    def _copies(self, key: str, nbytes: int, make: Callable[[], object]) -> list[Any]:
+        if key not in self._weights:
+            self._weights[key] = [make() for _ in range(copies_needed(nbytes, self._footprint))]
+        return self._weights[key]
 
 
 def _int4_group(scheme: str) -> int:

@@ -1,11 +1,12 @@
 """How products are timed, and what the machine could do at best, on the CPU and on a GPU."""
 
+import contextlib
 import itertools
 import math
 import mmap
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,20 @@ from sprat import _core
 Call = Callable[[], object]
 #: The same product on each of several copies of its weights, so that none stays in a cache.
 Calls = Sequence[Call]
+
+
+class CallsInTurn(list[Call]):
+    """Those of a peer with threads of its own, which is timed inside `turn()`."""
+
+    def __init__(
+        self, calls: Calls, turn: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        super().__init__(calls)
+        self.turn = turn
+
+
+def turn_of(calls: Calls) -> contextlib.AbstractContextManager[None]:
+    return calls.turn() if isinstance(calls, CallsInTurn) else contextlib.nullcontext()
 
 
 class Work(NamedTuple):
@@ -58,21 +73,26 @@ class CpuTimer:
         cycles = {name: itertools.cycle(calls) for name, calls in contenders.items()}
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         limits = []
-        for cycle in cycles.values():
-            next(cycle)()
+        for name, cycle in cycles.items():
+            with turn_of(contenders[name]):
+                next(cycle)()
         for _ in range(self._rounds):
             peak = _core.cpu_int8_peak()
             if not work.is_8bit:  # int16 products have half that rate, and may beat floats.
                 peak = max(peak / 2, _core.cpu_float_peak())
             limits.append(max(work.nbytes / self._bandwidth(), work.operations / peak))
             for name, cycle in cycles.items():
-                count, start = 0, time.perf_counter()
-                while (elapsed := time.perf_counter() - start) < self._SAMPLE_SECONDS:
-                    next(cycle)()
-                    count += 1
-                samples[name].append(elapsed / count)
+                with turn_of(contenders[name]):
+                    samples[name].append(self._sample(cycle))
         shares = [limit / ours for limit, ours in zip(limits, samples["sprat"], strict=True)]
         return Timing(_medians(samples), statistics.median(limits), statistics.median(shares))
+
+    def _sample(self, calls: Iterator[Call]) -> float:
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < self._SAMPLE_SECONDS:
+            next(calls)()
+            count += 1
+        return elapsed / count
 
     def _bandwidth(self) -> float:
         return _core.cpu_read_bandwidth(torch.utils.dlpack.to_dlpack(self._memory))

@@ -28,6 +28,9 @@ PACKAGES := cmake g++ libfmt-dev libgmock-dev libgtest-dev libpcre2-dev ninja-bu
 PACKAGES += $(if $(filter test fuzz sanitize%,$(MAKECMDGOALS)),clang libclang-rt-dev libomp-dev)
 # Debian's own Python comes without these parts.
 PACKAGES += $(if $(filter-out /usr/bin/%,$(shell command -v $(PYTHON))),,python3-dev python3-venv)
+# On x86, the tests also run the Arm kernels under emulation.
+CROSS := $(filter x86_64,$(shell uname -m))
+PACKAGES += $(if $(and $(CROSS),$(filter test test-arm,$(MAKECMDGOALS))),g++-aarch64-linux-gnu qemu-user)
 # Modules are compiled when first imported, which is a fraction of them, and must then stay so.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
@@ -43,14 +46,14 @@ CUDA_ROOT = $(realpath $(dir $(realpath $(shell command -v nvcc)))..)
 CUDA_TIDY_FLAGS = -std=c++20 -I$(CURDIR)/src -I$(CURDIR)/include --cuda-path=$(CUDA_ROOT) \
   -isystem $(CUDA_ROOT)/include/cccl --cuda-gpu-arch=sm_90a --cuda-host-only -nocudalib
 
-.PHONY: demo test test-sglang bench lint format install packages clean
+.PHONY: demo test test-arm test-sglang bench lint format install packages clean
 .PHONY: fuzz sanitize sanitize-quick sanitize-threads
 .NOTPARALLEL:
 
 demo: install
 	$(BIN)/sprat run $(MODEL) "$(PROMPT)" --max-tokens 120 $(QUANTIZE:%=--quantize %)
 
-test: lint sanitize-quick
+test: lint sanitize-quick $(if $(CROSS),test-arm)
 	$(CTEST) $(BUILD)
 	SPRAT_BUILD=$(BUILD) $(BIN)/python -m pytest $(PYTEST_FLAGS)
 
@@ -84,7 +87,12 @@ sanitize: packages
 # Every instruction set runs under the same schedules, so the scalar kernels stand for all.
 sanitize-threads: packages
 	$(call instrumented,tsan,-DSPRAT_SANITIZE=thread -DSPRAT_SIMD=OFF,all)
-	TSAN_OPTIONS=ignore_noninstrumented_modules=1 $(CTEST) $(BUILD)-tsan
+	TSAN_OPTIONS=ignore_noninstrumented_modules=1:die_after_fork=0 $(CTEST) $(BUILD)-tsan
+
+test-arm: | packages
+	cmake -S tests/arm -B $(BUILD)-arm -G Ninja
+	cmake --build $(BUILD)-arm --parallel $(JOBS)
+	$(CTEST) $(BUILD)-arm
 
 # SGLang pins its own torch, and most of what it depends on needs a GPU.
 test-sglang: $(SGLANG_VENV)/.sglang
@@ -151,4 +159,4 @@ packages:
 	$$root env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends $$missing
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-fuzz $(BUILD)-tsan
+	rm -rf $(BUILD) $(BUILD)-arm $(BUILD)-asan $(BUILD)-fuzz $(BUILD)-tsan

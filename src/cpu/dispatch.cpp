@@ -7,6 +7,9 @@
 #include <unistd.h>
 #endif
 #endif
+#ifdef SPRAT_ARM_KERNELS
+#include <sys/auxv.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -21,8 +24,8 @@ namespace sprat::cpu {
 namespace {
 
 /// The values of `SPRAT_ISA`. Each allows itself and those before it.
-constexpr std::array<std::string_view, 6> kCaps = {"scalar",   "neon",   "avx2",
-                                                   "avx_vnni", "avx512", "amx"};
+constexpr std::array<std::string_view, 8> kCaps = {"scalar", "neon",     "neon_dot", "neon_i8mm",
+                                                   "avx2",   "avx_vnni", "avx512",   "amx"};
 
 size_t rank_of(std::string_view name) { return std::ranges::find(kCaps, name) - kCaps.begin(); }
 
@@ -79,6 +82,13 @@ std::vector<KernelSet> supported_kernels() {
     if (has_amx()) add_amx_kernels(sets.emplace_back(KernelSet(sets.back())));
   }
 #endif
+#ifdef SPRAT_ARM_KERNELS
+  add_neon_kernels(sets.emplace_back());
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return sets;
+  add_neon_dot_kernels(sets.emplace_back(KernelSet(sets.back())));
+  if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) == 0) return sets;
+  add_neon_i8mm_kernels(sets.emplace_back(KernelSet(sets.back())));
+#endif
   return sets;
 }
 
@@ -104,7 +114,10 @@ const KernelSet& choose_kernels() {
   const char* variable = std::getenv("SPRAT_ISA");
   const std::string_view cap = variable == nullptr || *variable == '\0' ? kCaps.back() : variable;
   if (rank_of(cap) == kCaps.size()) {
-    fail("SPRAT_ISA is '{}', needed scalar, avx2, avx_vnni, avx512, amx or neon", cap);
+    fail(
+        "SPRAT_ISA is '{}', needed scalar, avx2, avx_vnni, avx512, amx, neon, neon_dot or "
+        "neon_i8mm",
+        cap);
   }
   if (const KernelSet* set = substitute; set != nullptr && set->name == cap) return *set;
   // AMX enlarges every signal frame, so a process under a lower cap never asks for it.

@@ -246,6 +246,9 @@ struct KernelSet {
 
 // One for each file in isa/. Call one only if the CPU has its instructions.
 void add_scalar_kernels(KernelSet& set);
+void add_neon_kernels(KernelSet& set);
+void add_neon_dot_kernels(KernelSet& set);
+void add_neon_i8mm_kernels(KernelSet& set);
 void add_avx2_kernels(KernelSet& set);
 void add_avx_vnni_kernels(KernelSet& set);
 void add_avx512_kernels(KernelSet& set);

@@ -30,7 +30,8 @@ DEVICES = ["cpu", "cuda"] if sprat.default_device().type == "cuda" else ["cpu"]
 
 def kernel_paths():
     """(device, environment) for each path that this machine has, by the path's name."""
-    choices = [("cpu", {"SPRAT_ISA": isa}) for isa in ("scalar", "avx2", "avx_vnni", "avx512")]
+    caps = ("scalar", "neon", "neon_dot", "avx2", "avx_vnni", "avx512")
+    choices = [("cpu", {"SPRAT_ISA": isa}) for isa in caps]
     choices.append(("cpu", {}))
     if "cuda" in DEVICES:
         choices += [("cuda", {}), ("cuda", {"SPRAT_CUDA_KERNELS": "portable"})]

@@ -21,8 +21,12 @@ std::string path_under(const std::string& cap) {
 
 TEST(Dispatch, TheVariableCapsThePath) {
   EXPECT_EQ(path_under("scalar"), "scalar");
-  EXPECT_EQ(path_under("neon"), "scalar");
-  EXPECT_THAT(path_under("avx2"), ::testing::AnyOf("scalar", "avx2"));
+#ifdef __aarch64__
+  EXPECT_EQ(path_under("neon"), "neon");
+#else
+  EXPECT_EQ(path_under("neon_i8mm"), "scalar");
+#endif
+  EXPECT_THAT(path_under("avx2"), ::testing::AnyOf("avx2", path_under("neon_i8mm")));
   EXPECT_THAT(path_under("avx_vnni"), ::testing::AnyOf("avx_vnni", path_under("avx2")));
   EXPECT_THAT(path_under("avx512"), ::testing::AnyOf("avx512", path_under("avx_vnni")));
   EXPECT_THAT(path_under("amx"), ::testing::AnyOf("amx", path_under("avx512")));

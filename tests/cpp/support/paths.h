@@ -35,7 +35,11 @@ struct IsaCap : ScopedVariable {
 };
 
 inline std::vector<std::string> cpu_paths() {
+#ifdef __aarch64__
+  return {"scalar", "neon", "neon_dot", "neon_i8mm"};
+#else
   return {"scalar", "avx2", "avx_vnni", "avx512", "amx"};
+#endif
 }
 
 /// None without a GPU, so that tests which cannot run are not counted.

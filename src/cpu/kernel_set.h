@@ -24,8 +24,8 @@ inline constexpr int kPrefetchDistance = 8192;
 inline constexpr int kMostTileTokens = 6;
 inline constexpr int kMostNarrowTileTokens = 8;
 /// A matrix unit takes half of a panel at a time, and tokens in sixteens.
-inline constexpr int kMatrixTokens = 16;
 inline constexpr int kMatrixPanelRows = kPanelRows / 2;
+inline constexpr int kMatrixTokens = 16;
 
 SPRAT_INLINE constexpr int operand_bytes(Operand operand) {
   if (operand == Operand::Int8) return 1;

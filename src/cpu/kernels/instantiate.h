@@ -72,8 +72,9 @@ void add_prescaled_multiplier(KernelSet& set) {
 template <class Isa, Code kCode, Operand kOperand, class Bytes>
 void add_integer_multiplier(KernelSet& set, Variant for_short_spans) {
   using Decoder = IntegerDecoder<Isa, Bytes, kOperand>;
+  // Bytes are decoded with fewer registers.
   constexpr int kTokens =
-      kOperand == Operand::Int8 && Isa::kRegisters > 16 ? 6 : Isa::kDecodingTokens;
+      kOperand == Operand::Int8 && Isa::kRegisters > 16 ? Isa::kTileTokens : Isa::kDecodingTokens;
   Multiplier& plain = add_multiplier<Isa, kCode, kOperand, Decoder, kTokens>(set);
   if constexpr (kOperand == Operand::Int8) {
     plain.largest_operand = Bytes::kLargest;

@@ -61,6 +61,43 @@ TEST_P(CpuAccuracy, UnquantizedLayersKeepTheAccuracyOfFp32) {
   }
 }
 
+/// AVX2 keeps two 16-bit sums in a lane, for as many columns as the zero point allows.
+TEST_P(CpuAccuracy, ByteSumsOfSymmetricCodesReachTheirBoundsWithoutWrapping) {
+  constexpr int64_t kColumns = 256;
+  const InputFormat lowest_code{
+      .type = InputFormat::Type::Int8, .scaling = InputFormat::Scaling::Static, .scale = 0x1p-7F};
+  Dice dice(5);
+  for (const auto& [code, extreme] :
+       {std::pair{Code::Int4, 0}, {Code::Int4, 15}, {Code::E2M1, 7}, {Code::E2M1, 15}}) {
+    StoredWeight stored =
+        random_stored_weight(dice, {.code = code, .input = lowest_code}, 16, kColumns);
+    stored.codes = byte_codes(std::vector<uint8_t>(16 * kColumns, extreme), kColumns);
+    const Weight weight(stored);
+    // The two sums take columns 0 and 1 of every four, and columns 2 and 3.
+    for (const auto& [first, last] :
+         {std::pair{2.0F, 2.0F}, {-2.0F, -2.0F}, {2.0F, 0.0F}, {-2.0F, 0.0F}, {0.0F, -2.0F}}) {
+      std::vector<float> inputs(kColumns);
+      for (int64_t k = 0; k < kColumns; ++k) inputs[k] = k % 4 < 2 ? first : last;
+      for (const Activations mode : {Activations::Declared, Activations::Int8}) {
+        EXPECT_LT(error_of(weight, Matrix(DType::F32, kColumns, inputs), {.activations = mode}), 1e-6)
+            << text("{} {}, inputs {} and {}, {}", to_string(code), extreme, first, last, to_string(mode));
+      }
+    }
+  }
+}
+
+/// Every way to fill AMX's matrices with tokens, and rows of several slabs with a short last step.
+TEST_P(CpuAccuracy, EveryCountOfTokensInABlockIsRight) {
+  Dice dice(6);
+  for (const Scheme& scheme : {schemes::kW8a8, schemes::kAwq}) {
+    const Weight weight = random_weight(dice, scheme, 40, 1072);
+    for (int64_t tokens = 1; tokens <= 66; ++tokens) {
+      EXPECT_LT(error_of(weight, random_input(dice, DType::BF16, tokens, 1072)), kProductTolerance)
+          << to_string(scheme) << ", " << tokens << " tokens";
+    }
+  }
+}
+
 /// Multiplying by one input at a time reads the packed weights back.
 TEST_P(CpuAccuracy, PackingIsLossless) {
   for (int seed = 0; seed < 150; ++seed) {

@@ -100,6 +100,35 @@ TEST(Dispatch, ManyTokensTakeTheMatrixUnit) {
   }
 }
 
+using Multipliers = OnEachPath;
+SPRAT_ON_PATHS(Multipliers, std::vector<std::string>{"amx"});  // It has those of avx512 too.
+
+/// Costs differ between CPUs, so each multiplier is made the cheapest in turn.
+TEST_P(Multipliers, AreRightAtAnyCost) {
+  cpu::KernelSet kernels = cpu::choose_kernels();
+  cpu::substitute_kernels(&kernels);
+  const auto check = [](cpu::Multiplier& multiplier, Code code) {
+    if (multiplier.encode == nullptr) return;
+    const cpu::Cost cost = std::exchange(multiplier.cost, {});
+    for (int seed = 0; seed < 25; ++seed) {
+      Dice dice(seed);
+      Scheme scheme = any_scheme(dice);
+      while (scheme.code != code) scheme = any_scheme(dice);
+      const Weight weight = random_weight(dice, scheme, 256, dice.roll(16, 600));
+      const Matrix x = random_input(dice, DType::BF16, dice.pick({1, 5, 8, 40}), weight.columns());
+      const bool rounds = multiplier.operand == cpu::Operand::Int8;
+      EXPECT_LT(error_of(weight, x, {.activations = rounds ? Activations::Int8 : Activations::Auto}),
+                rounds ? kInt8Tolerance : kProductTolerance)
+          << to_string(scheme) << ", seed " << seed;
+    }
+    multiplier.cost = cost;
+  };
+  for (int code = 0; code < cpu::kCodeCount; ++code) {
+    for (auto& multiplier : kernels.multipliers[code]) check(multiplier, static_cast<Code>(code));
+    for (auto& multiplier : kernels.variants[code]) check(multiplier, static_cast<Code>(code));
+  }
+}
+
 /// `SPRAT_ISA` cannot name these kernels on a CPU that has bf16 products.
 TEST(Dispatch, Avx512WithoutBf16RunsFp8) {
   if (path_under("avx512") != "avx512") GTEST_SKIP() << "this CPU lacks avx512";

@@ -11,9 +11,6 @@ namespace {
 using Accuracy = OnEachPath;
 SPRAT_ON_PATHS(Accuracy, all_paths());
 
-/// Rounding bell-shaped inputs to 8 bits, 128 at a time, costs about 7e-3.
-constexpr double kInt8Tolerance = 1.2e-2;
-
 TEST_P(Accuracy, AnySchemeShapeSliceAndModeMatchesTheReference) {
   using enum Activations;
   for (int seed = 0; seed < 1200; ++seed) {

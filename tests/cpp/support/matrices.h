@@ -133,5 +133,7 @@ double relative_error(const Actual& actual, const Expected& expected) {
 
 /// The numerical contract's bound on a product with 256 outputs or more.
 inline constexpr double kProductTolerance = 5e-3;
+/// Rounding bell-shaped inputs to 8 bits, 128 at a time, costs about 7e-3.
+inline constexpr double kInt8Tolerance = 1.2e-2;
 
 }  // namespace sprat::test

@@ -18,6 +18,8 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.server_args import ServerArgs
 
+from sprat.devices import resolve
+from sprat.hosts.engine.hybrid import Rank
 from sprat.hosts.engine.options import Options
 from sprat.hosts.engine.source import Source
 from sprat.hosts.sglang import scaling, weights
@@ -50,7 +52,8 @@ class InMemory:
 
     def experts(self, prefix):
         absent = [None] * len(self._experts["up"])
-        return dict.fromkeys(("gate_bias", "up_bias", "down_bias"), absent) | self._experts
+        biases = dict.fromkeys(("gate_bias", "up_bias", "down_bias"), absent)
+        return biases | {"activation": "silu"} | self._experts
 
 
 def on_disk(folder, tensors, **config):
@@ -68,7 +71,7 @@ def become_rank(rank=0, tp=1, ep=1, dp=1):
     )
 
 
-def load(checkpoint, layers, block=None, **options):
+def load(checkpoint, layers, block=None, device="cpu", **options):
     """`layers` maps each path to a function of `quant_config` and `prefix`. Returns the model."""
     source = Source(checkpoint, Options(**{"activations": "wide"} | options))
     config, model = SpratConfig(source), torch.nn.Module()
@@ -78,10 +81,11 @@ def load(checkpoint, layers, block=None, **options):
             if not hasattr(parent, name):
                 parent.add_module(name, (block or torch.nn.Module)())
             parent = getattr(parent, name)
-        parent.add_module(path.split(".")[-1], build(quant_config=config, prefix=path))
+        with torch.device(device):
+            parent.add_module(path.split(".")[-1], build(quant_config=config, prefix=path))
     scaling.apply_once(model)
     _load_weights(dict(model.named_parameters()), weights.tensors_for(model, source))
-    weights.pack(model, source)
+    weights.pack(model, source, Rank(resolve(device)))
     return model
 
 

@@ -158,7 +158,7 @@ class FusedMoE(torch.nn.Module):
 
     def __init__(self, count, hidden, width, *, quant_config, prefix, **options):
         super().__init__()
-        self.num_experts, self.hidden_size = count, hidden
+        self.num_experts, self.hidden_size, self.top_k = count, hidden, options["top_k"]
         self.with_bias = options.get("with_bias", False)
         self.num_fused_shared_experts = options.get("num_fused_shared_experts", 0)
         self.moe_tp_rank, self.moe_tp_size = _parallel.moe_tp_rank, _parallel.moe_tp_size

@@ -17,7 +17,7 @@ from sglang_layers import (
     run_linear,
 )
 from sprat import reference
-from support import DATA, moe_inputs, randn, random_experts, random_matrix, relative_error
+from support import DATA, DEVICES, moe_inputs, randn, random_experts, random_matrix, relative_error
 
 # isort: split
 from sglang.srt.layers.linear import (
@@ -211,6 +211,33 @@ def test_routed_scaling_is_applied_once(scaled_by):
     if scaled_by == "model":
         y *= model.mlp.routed_scaling_factor
     assert relative_error(y, 2.5 * reference.moe(x, ids, weights, **experts)) <= 1e-2
+
+
+if "cuda" in DEVICES:
+
+    @pytest.mark.parametrize("gpu_experts", [None, 0, 1, [1, 4, 6], "auto"])
+    @pytest.mark.parametrize(("tp", "ep"), [(1, 1), (2, 1), (2, 2)])
+    def test_scaled_experts_replay_in_a_graph_wherever_they_are(tp, ep, gpu_experts):
+        experts, total, host_bytes = random_experts(8, 256, 1024), 0, 0
+        layers = experts_layer(8, 256, 1024, routed_scaling_factor=2.5)
+        inputs = moe_inputs(4, 8, 256, seed=7, device="cuda")
+        for rank in range(tp):
+            become_rank(rank, tp, ep)
+            model = load(InMemory(experts), layers, device="cuda", gpu_experts=gpu_experts)
+            static, graph = moe_inputs(4, 8, 256, device="cuda"), torch.cuda.CUDAGraph()
+            run_experts(model, *static)
+            with torch.cuda.graph(graph):
+                y = run_experts(model, *static)
+            for target, values in zip(static, inputs, strict=True):
+                target.copy_(values)
+            graph.replay()
+            total += y.double()
+            host_bytes += model.get_submodule(EXPERTS).quant_method.moe.host_nbytes
+        assert relative_error(total, 2.5 * reference.moe(*inputs, **experts)) <= 1e-2
+        if gpu_experts == 0:
+            whole = sprat.Moe(**experts, device="cuda", gpu_experts=0)
+            assert host_bytes == pytest.approx(whole.host_nbytes, rel=0.1)
+        assert bool(host_bytes) == (gpu_experts not in (None, "auto"))
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,16 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
-import sglang_layers  # noqa: F401 (it installs the stand-in)
 import sprat
+from sglang_layers import InMemory  # It also installs the stand-in.
 from sprat.hosts import sglang as plugin
+from sprat.hosts.engine import hybrid
+from sprat.hosts.engine.experts import ExpertsShare
 from sprat.hosts.engine.options import Options
 from sprat.hosts.sglang import refusals
-from support import DATA, ROOT, run_python
+from support import DATA, ROOT, random_experts, run_python
 
 UNKNOWN_TO_SGLANG = ("w4afp8_attnfp8", DATA / "w4afp8-attnfp8-moe")
 
@@ -87,13 +90,60 @@ def test_options_are_refused_by_their_flag(arguments, flag):
         refusals.check_arguments(arguments.get)
 
 
-@pytest.mark.parametrize("name", ["SPRAT_ACTIVATIONS", "SPRAT_QUANTIZE"])
+@pytest.mark.parametrize("name", ["SPRAT_ACTIVATIONS", "SPRAT_QUANTIZE", "SPRAT_GPU_EXPERTS"])
 def test_a_bad_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "")
     assert Options.from_environment() == Options()
     monkeypatch.setenv(name, "plenty")
     with pytest.raises(sprat.Error, match=f"{name}: .*plenty"):
         Options.from_environment()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [(1, [0]), (9, None), ([1, 4, 6], [0, 2]), (7 * [False] + [True], [3]), ([0], [])],
+)
+def test_placement_counts_among_a_ranks_own_experts(wanted, expected):
+    share = ExpertsShare("experts", (8, 256, 128), experts=range(4, 8))
+    (placed,) = hybrid.place(wanted, [share], None, hybrid.Rank(torch.device("cuda")))
+    assert placed.get("gpu_experts") == expected
+    with pytest.raises(sprat.Error, match="SPRAT_GPU_EXPERTS puts experts on a GPU"):
+        hybrid.place(wanted, [share], None, hybrid.Rank(torch.device("cpu")))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "free", "expected"), [(None, 0.26, None), (None, 0.25, 0), ("auto", 0.32, 2)]
+)
+def test_only_a_model_that_is_too_large_spills_unasked(monkeypatch, wanted, free, expected):
+    """An expert takes 1% of this GPU, and the host keeps 20% of it free."""
+
+    def fit(sizes, device, reserved, *call):
+        assert [(size.experts, size.largest.intermediate) for size in sizes] == [(4, (48, 96))]
+        assert sizes[0].largest.weights[1].scheme == "fp8"
+        return min(max(round(100 * free - reserved / 1e6), 0), 4)
+
+    monkeypatch.setattr("sprat.placement.experts_that_fit", fit)
+    gpu = SimpleNamespace(total_memory=1e8)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda device: gpu)
+    stored = InMemory(random_experts(8, scheme=None)).experts("")
+    for role in ("gate", "up", "down"):
+        stored[role] = list(map(sprat.Weight.plain, stored[role]))
+    share = ExpertsShare("experts", (8, 128, 96), range(4, 8), rank=1, ranks=2)
+    rank = hybrid.Rank(torch.device("cuda"), free_share=0.2)
+    (placed,) = hybrid.place(
+        wanted, [share], lambda s: s.size(stored, Options(quantize="fp8")), rank
+    )
+    assert (len(placed["gpu_experts"]) if placed else None) == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "quota", "expected"),
+    [(64, 64, 64, 7), (32, 64, 32, 7), (4, 64, 4, 3), (64, 64, 32, 3), (2, 2, 2, 1)],
+)
+def test_eight_ranks_divide_the_cores(monkeypatch, own, launchers, quota, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(launchers if pid else own))
+    monkeypatch.setattr("sprat._core.available_threads", lambda: quota)
+    assert hybrid.threads_of_rank(8) == expected
 
 
 def test_the_plugin_imports_neither_torch_nor_the_extension():

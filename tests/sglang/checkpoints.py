@@ -30,9 +30,10 @@ def save_pair(folder, tensors, config):
     return folder / "fp8", folder / "dense"
 
 
-def deepseek(folder, **changes):
+def deepseek(folder):
     """It has latent attention, shared experts and a routed scaling of 2.5."""
-    changes = {"routed_scaling_factor": 2.5, "rope_parameters": _YARN} | changes
+    changes = {"routed_scaling_factor": 2.5, "rope_parameters": _YARN}
+    changes |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64}  # Triton's kernels take no others.
     tiny_models.build("deepseek_v3", **changes).save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
     config |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}

@@ -48,9 +48,12 @@ def compare(answers, dense):
 
 
 if __name__ == "__mp_main__" and "torch_native" in sys.argv[1]:
-    # SGLang's choice for this backend gets latent attention wrong, with or without sprat.
+    # With or without sprat, this backend gets latent attention wrong and lacks a method that
+    # data-parallel attention calls.
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     method = handlers.AttnForwardMethod.MLA
     handlers.AttentionBackendRegistry.register("torch_native", lambda *batch: method)
 

@@ -49,10 +49,14 @@ if WITH_EXPERTS:
         assert_generates_like(test_load_moe.dense_twin(folder), folder, tmp_path, **arguments)
 
 
-def test_latent_attention_and_routed_scaling_with_expert_parallelism(tmp_path):
-    folder, twin = checkpoints.deepseek(tmp_path)
+@pytest.mark.parametrize(
+    ("build", "sizes"),
+    [(checkpoints.deepseek, {"ep_size": 2}), (checkpoints.glm4, {"attn_dp_size": 2})],
+)
+def test_routed_scaling_on_two_ranks(build, sizes, tmp_path):
+    folder, twin = build(tmp_path)
     dense = transformers.AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32)
-    assert_generates_like(dense, folder, tmp_path, **ASKED, tp_size=2, ep_size=2)
+    assert_generates_like(dense, folder, tmp_path, **ASKED, tp_size=2, **sizes)
 
 
 def test_the_doctor_finds_the_plugin():

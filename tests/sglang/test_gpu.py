@@ -6,9 +6,12 @@ import transformers
 
 import checkpoints
 import engine
+import test_load_moe
+from support import SHARED
 
 ON_GPU = {"quantization": "sprat", "dtype": "bfloat16", "attention_backend": "triton"}
 ON_GPU |= {"cuda_graph_bs_decode": [2], "mem_fraction_static": 0.7, "decode_log_interval": 1}
+ON_GPU |= {"disable_prefill_cuda_graph": True}
 
 
 def assert_scaled_once(build, scratch, arguments=None, **environment):
@@ -30,3 +33,31 @@ def assert_scaled_once(build, scratch, arguments=None, **environment):
 @pytest.mark.parametrize("build", [checkpoints.glm4, checkpoints.deepseek])
 def test_routed_scaling(build, tmp_path):
     assert_scaled_once(build, tmp_path)
+
+
+def test_prompts_in_graphs_too(tmp_path):
+    arguments = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [16]}
+    assert_scaled_once(checkpoints.glm4, tmp_path, arguments, SPRAT_GPU_EXPERTS="3")
+
+
+@pytest.mark.parametrize("count", ["0", "3"])
+def test_hybrid_experts(count, tmp_path):
+    log = assert_scaled_once(checkpoints.glm4, tmp_path, SPRAT_GPU_EXPERTS=count)
+    assert f"8 experts with {count} on the GPU" in log
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_kt_flags(count, tmp_path):
+    flags = {"kt_weight_path": tmp_path / "fp8", "kt_method": "FP8", "kt_cpuinfer": 2}
+    assert_scaled_once(checkpoints.glm4, tmp_path, flags | {"kt_num_gpu_experts": count})
+
+
+if (_W4AFP8 := SHARED / "w4afp8-attnfp8-moe").exists():
+
+    def test_a_format_that_sglang_lacks_needs_no_flag(tmp_path):
+        answers, _ = engine.generate(
+            tmp_path, ON_GPU | {"model_path": _W4AFP8, "quantization": None}
+        )
+        error, regret = engine.compare(answers, test_load_moe.dense_twin(_W4AFP8))
+        print("errors by log probability and by choice:", error, regret)
+        assert max(error, regret) <= 0.15  # Its logits are ten times as large as the others'.

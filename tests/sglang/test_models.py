@@ -35,7 +35,7 @@ from test_load import dense_twin
 load_plugins()
 
 
-def load(folder, quantization="sprat", rank=0, dtype="float32", **arguments):
+def load(folder, quantization="sprat", rank=0, dtype="float32", is_draft=False, **arguments):
     runtime_context.reset_context()
     runtime_context.publish(
         ServerArgs(model_path="dummy", device="cpu", **arguments),
@@ -55,7 +55,11 @@ def load(folder, quantization="sprat", rank=0, dtype="float32", **arguments):
     }
     parallel.override_permanently(**groups)
     config = ModelConfig(
-        str(folder), quantization=quantization, dtype=dtype, language_model_only=True
+        str(folder),
+        quantization=quantization,
+        dtype=dtype,
+        language_model_only=True,
+        is_draft_model=is_draft,
     )
     load_config = LoadConfig(load_format=arguments.get("load_format", "auto"))
     with mock.patch("torch.cuda.Stream"):  # Kimi-K3 makes some on any device.
@@ -155,6 +159,24 @@ def test_kimi_k3_with_separate_qkv_and_gate(kimi_k3):
     assert {"fused_qkv_proj", "g_proj"} < assert_same_linear_layers(model, dense)
 
 
+def test_a_draft_takes_its_own_layer_from_the_targets_checkpoint(tmp_path):
+    folder, twin = checkpoints.deepseek(tmp_path)
+
+    def add_draft(tensors):
+        own = {k.replace(".1.", ".2.", 1): t for k, t in tensors.items() if ".layers.1." in k}
+        tensors |= {
+            k: (t.float().flip(0) if t.ndim else t).to(t.dtype, copy=True) for k, t in own.items()
+        }
+
+    folder = edited_copy(folder, tmp_path / "both", add_draft)
+    twin = edited_copy(twin, tmp_path / "twin", add_draft)
+    assert load(folder).model.layers[1].mlp.experts.quant_method.moe.name.endswith("1.mlp.experts")
+    draft = load(folder, is_draft=True)
+    assert draft.model.decoder.mlp.experts.quant_method.moe.name == "model.layers.2.mlp.experts"
+    dense = load(twin, None, is_draft=True)
+    assert "o_proj" in assert_same_linear_layers(draft.model.decoder, dense.model.decoder)
+
+
 def test_formats_that_sglang_knows_stay_its_own(kimi_k3, tmp_path):
     assert ModelConfig(str(kimi_k3[0])).quantization == "fp8"
     assert ModelConfig(str(kimi_k3[1])).quantization is None
@@ -175,3 +197,27 @@ def test_options_are_refused_by_name(kimi_k3, arguments):
 def test_updates_of_weights_are_refused(kimi_k3):
     reason = weight_updater._unsupported_derived_weight_cache_error(load(kimi_k3[0]))
     assert "sprat's weights are packed" in reason
+
+
+@pytest.mark.parametrize("on_gpu", [0, 3])
+def test_kt_flags_run_on_sprat_with_the_scaling_applied_once(tmp_path, on_gpu):
+    folder, _ = checkpoints.glm4(tmp_path)
+    flags = {"kt_weight_path": str(folder), "kt_method": "FP8", "kt_num_gpu_experts": on_gpu}
+    ModelConfig.from_server_args(ServerArgs(str(folder), quantization="sprat", **flags))
+    prefix, (x, ids, weights) = "model.layers.1.mlp.experts", moe_inputs(5, 8)
+    expected = 2.5 * reference.moe(x, ids, weights, **sprat.Checkpoint(folder).experts(prefix))
+    slots = SimpleNamespace(physical_to_logical_map_cpu=torch.arange(8).repeat(2, 1))
+    with (  # SGLang's side of these flags assumes a GPU, and a running engine.
+        mock.patch("torch.cuda.synchronize"),
+        mock.patch("torch.cuda.current_stream"),
+        mock.patch("sglang.srt.layers.moe.kt_ep_wrapper.model_config_of"),
+        mock.patch(
+            "sglang.srt.eplb.expert_location.get_global_expert_location_metadata",
+            return_value=slots,
+        ),
+    ):
+        block = load(folder, **flags).get_submodule("model.layers.1.mlp")
+        routes = StandardTopKOutput(weights, ids.int(), None)
+        y = block.experts.run_moe_core(block.experts.dispatcher.dispatch(x, routes)).hidden_states
+    assert block.experts.quant_method.wrapper.moe.num_experts == 8 - on_gpu
+    assert relative_error(y * block.routed_scaling_factor, expected) <= 3e-2

@@ -10,12 +10,13 @@ from sprat.errors import Error
 from sprat.experts import StoredExperts
 from sprat.hosts.engine.options import Options
 from sprat.moe import Moe
+from sprat.placement import LayerSize
 
 
 class ExpertsShare(NamedTuple):
     """What a host's layer is, and which part of it this rank runs."""
 
-    name: str
+    prefix: str  #: Where the checkpoint has the experts.
     shape: tuple[int, int, int]  #: [experts, hidden, intermediate] of the whole layer.
     experts: Sequence[int]  #: The stored expert behind each local id.
     rank: int = 0  #: Among the `ranks` that divide the intermediate width.
@@ -30,7 +31,7 @@ class ExpertsShare(NamedTuple):
         count, hidden, width = self.shape
         down = stored["down"][0]
         if len(stored["up"]) != count:
-            raise Error(f"{self.name}: found {len(stored['up'])} experts, needed {count}")
+            raise Error(f"{self.prefix}: found {len(stored['up'])} experts, needed {count}")
         is_padded = self.may_be_padded and down.shape[0] == hidden and down.shape[1] < width
         if down.shape != (hidden, width) and not is_padded:
             raise Error(
@@ -47,19 +48,31 @@ class ExpertsShare(NamedTuple):
                 if bias is not None and not self.has_bias and bias.any():
                     raise Error(f"{weight.name}.bias is stored, but this model's experts have none")
 
+    def size(self, stored: StoredExperts, options: Options) -> LayerSize:
+        """Of what `pack` would build, for the price of rounding one expert."""
+        largest, count, _ = LayerSize.of(stored, self.experts, self._cut(stored))
+        gate, up, down = largest.weights
+        weights = gate and options.rounded(gate), options.rounded(up), options.rounded(down)
+        return LayerSize(largest._replace(weights=weights), count, self.activation)
+
     def pack(
-        self, stored: StoredExperts, device: torch.device, options: Options, **placement: Any
+        self, stored: StoredExperts, device: torch.device, options: Options, **placed: Any
     ) -> Moe:
-        """`placement` has the arguments of `Moe` that put some experts on the CPU."""
+        """`placed` has the arguments of `Moe` that put some experts on the CPU."""
         self.check(stored)
-        arguments: dict[str, Any] = {**stored, **placement}
+        arguments: dict[str, Any] = {**stored, **placed}
         arguments |= {"activation": self.activation, "weight_on_input": self.weight_on_input}
+        arguments |= {"experts": self.experts, "intermediate": self._cut(stored)}
+        own = set(self.experts)
         for role in ("gate", "up", "down"):
             if (weights := arguments[role]) is not None:
-                arguments[role] = [options.rounded(weights[expert]) for expert in self.experts]
-            biases = arguments.pop(f"{role}_bias")
-            if self.has_bias and weights is not None:
-                arguments[f"{role}_bias"] = [biases[expert] for expert in self.experts]
+                arguments[role] = [
+                    options.rounded(w) if n in own else w for n, w in enumerate(weights)
+                ]
+            if not self.has_bias:
+                del arguments[f"{role}_bias"]
+        return Moe(device=device, activations=options.activations, **arguments)
+
+    def _cut(self, stored: StoredExperts) -> range:
         width = stored["down"][0].shape[1]
-        cut = range(width * self.rank // self.ranks, width * (self.rank + 1) // self.ranks)
-        return Moe(device=device, activations=options.activations, intermediate=cut, **arguments)
+        return range(width * self.rank // self.ranks, width * (self.rank + 1) // self.ranks)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sprat.checkpoint import Checkpoint
 from sprat.errors import Error
+from sprat.placement import GpuExperts, checked
 from sprat.weight import Weight
 
 from sprat import _core  # isort: skip (the extension comes after torch)
@@ -17,6 +18,7 @@ from sprat import _core  # isort: skip (the extension comes after torch)
 class Options(NamedTuple):
     activations: str = "auto"
     quantize: str | None = None
+    gpu_experts: GpuExperts | None = None
 
     @classmethod
     def from_environment(cls) -> Options:
@@ -26,7 +28,9 @@ class Options(NamedTuple):
         with _variable("SPRAT_QUANTIZE") as quantize:
             if quantize:
                 _core.code_of(quantize)
-        return cls(activations or "auto", quantize)
+        with _variable("SPRAT_GPU_EXPERTS") as text:
+            gpu_experts = None if text is None else checked(text)
+        return cls(activations or "auto", quantize, gpu_experts)
 
     def check_not_rounded_twice(self, checkpoint: Checkpoint) -> None:
         if self.quantize is not None and checkpoint.dialect != "none":

@@ -11,14 +11,17 @@ from sglang.srt.layers import quantization
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import get_model_architecture, set_default_torch_dtype
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec, get_server_args
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_server_args
 
 from sprat.checkpoint import Checkpoint
+from sprat.devices import resolve
 from sprat.errors import Error
+from sprat.hosts.engine.hybrid import Rank
 from sprat.hosts.engine.options import Options
 from sprat.hosts.engine.source import Source
 from sprat.hosts.sglang import METHOD, refusals, scaling, weights
 from sprat.hosts.sglang.methods import SpratConfig
+from sprat.placement import DEFAULT_CONTEXT
 
 
 def install() -> None:
@@ -37,19 +40,32 @@ def install() -> None:
 
 class SpratLoader(DefaultModelLoader):
     def model_quant_config(self, model_config: Any) -> SpratConfig:
-        self._config: SpratConfig = super().model_quant_config(model_config)
-        return self._config
+        config: SpratConfig = super().model_quant_config(model_config)
+        self._source = config.source
+        return config
 
     def load_weights(self, *, model: Any, model_config: Any, device_config: Any) -> Any:
         if getattr(model, "secondary_weights", ()):
             raise Error(f"{type(model).__name__} loads a second checkpoint, which sprat cannot")
-        source, device = self._config.source, torch.device(device_config.device)
+        source, device = self._source, torch.device(device_config.device)
         scaling.apply_once(model)
         with set_default_torch_dtype(model_config.dtype):
             self.load_weights_only(model, weights.tensors_for(model, source), device)
-            weights.pack(model, source)
+            weights.pack(model, source, _this_rank(device))
             self.postprocess_weights(model, device)
         return model.eval()
+
+
+def _this_rank(device: torch.device) -> Rank:
+    parallel, schedule = get_parallel(), get_schedule()
+    ranks = parallel.dp_size * parallel.tp_size * parallel.pp_size
+    chunk = schedule.chunked_prefill_size or 0  # -1 turns chunks off.
+    return Rank(
+        resolve(device),
+        ranks_on_node=max(ranks // parallel.nnodes, 1),
+        free_share=1 - (schedule.mem_fraction_static or 1),
+        tokens=chunk if chunk > 0 else DEFAULT_CONTEXT,
+    )
 
 
 def _get_config(
@@ -68,6 +84,8 @@ def _get_config(
         lambda name: load_format if name == "load_format" else getattr(arguments, name)
     )
     options = Options.from_environment()
+    if options.gpu_experts is not None and arguments.kt_weight_path is not None:
+        raise Error("SPRAT_GPU_EXPERTS and --kt-weight-path both place the experts; use only one")
     source = Source(Checkpoint(_folder_of(model_config, load_config)), options)
     config = SpratConfig(source, get_model_architecture(model_config)[1])
     config.update_packed_modules_mapping(packed_modules_mapping)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
@@ -122,7 +123,7 @@ class SpratMoEMethod(FusedMoEMethodBase):
     def __init__(self, name: str) -> None:
         self.name = name
         #: Where the checkpoint has this layer's experts, once the model's loader has shown it.
-        self.stored_prefix: str | None = None
+        self._prefix: str | None = None
         #: None while the rank has no experts, as when the --kt-* flags put all on the CPU.
         self.moe: Moe | None = None
 
@@ -149,14 +150,17 @@ class SpratMoEMethod(FusedMoEMethodBase):
 
     def shape(self, layer: Any) -> tuple[int, int, int]:
         """[experts, hidden, intermediate] of the whole layer, without replicas of experts."""
-        from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
-
         locations = get_global_expert_location_metadata() if layer.uses_expert_location else None
         count = layer.num_experts if locations is None else locations.num_logical_experts
         return count, layer.hidden_size, self._width
 
     def share(self, layer: Any) -> ExpertsShare:
         """The layer itself says which stored experts it would load, and under which ids."""
+        if self._prefix is None:
+            raise Error(
+                f"the experts of {self.name} are missing, or stored under names that sprat does "
+                "not know"
+            )
         shape = self.shape(layer)
         stored_as = {
             local: expert
@@ -164,7 +168,7 @@ class SpratMoEMethod(FusedMoEMethodBase):
             for local in layer._weight_loader_expert_ids(layer.w2_weight, expert)
         }
         return ExpertsShare(
-            self.name,
+            self._prefix,
             shape,
             experts=[stored_as[local] for local in range(len(stored_as))],
             rank=layer.moe_tp_rank,
@@ -186,6 +190,6 @@ class SpratMoEMethod(FusedMoEMethodBase):
     def _take_marker(self, parameter: Any, marker: Any, *arguments: Any, **options: Any) -> None:
         if not isinstance(marker, ExpertsMarker):
             raise Error(f"{self.name}: the experts are stored under names that sprat does not know")
-        if self.stored_prefix not in (None, marker.prefix):
-            raise Error(f"{self.stored_prefix} and {marker.prefix} are both stored for {self.name}")
-        self.stored_prefix = marker.prefix
+        if self._prefix not in (None, marker.prefix):
+            raise Error(f"{self._prefix} and {marker.prefix} are both stored for {self.name}")
+        self._prefix = marker.prefix

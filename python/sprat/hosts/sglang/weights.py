@@ -9,10 +9,14 @@ import torch
 from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from sprat.errors import Error
+from sprat.hosts.engine import hybrid
+from sprat.hosts.engine.experts import ExpertsShare
+from sprat.hosts.engine.hybrid import Rank
 from sprat.hosts.engine.linear import LinearShard
 from sprat.hosts.engine.source import Source
 from sprat.hosts.sglang import refusals
 from sprat.hosts.sglang.methods import DenseMethod, SpratLinearMethod, SpratMoEMethod
+from sprat.placement import LayerSize
 
 _log = logging.getLogger("sprat")
 
@@ -26,18 +30,18 @@ def tensors_for(model: torch.nn.Module, source: Source) -> Iterator[tuple[str, t
     return source.tensors(torch.get_default_dtype(), max(shapes, default=None))
 
 
-def pack(model: torch.nn.Module, source: Source) -> None:
+def pack(model: torch.nn.Module, source: Source, rank: Rank) -> None:
     for name, parameter in _loaded_by_sglang(model):
         if parameter.isnan().any():
             raise Error(f"{name}: the checkpoint lacks this tensor or a part of it, or it has NaN")
-    schemes = Counter([*_pack_linear_layers(model, source), *_pack_experts(model, source)])
+    schemes = Counter([*_pack_linear_layers(model, source), *_pack_experts(model, source, rank)])
     for path, layer, _ in _layers(model, BaseKVCacheMethod):
         if scales := source.cache_scales(path.rpartition(".")[0]):
             layer.k_scale.data.fill_(scales[0])
             layer.v_scale.data.fill_(scales[1])
     # SGLang answers a request to update the weights with this, before it changes any.
     model._derived_weight_cache_error = refusals.RELOAD  # type: ignore[assignment]
-    _log.info("sprat runs %s", ", ".join(f"{n} of {s}" for s, n in schemes.items()) or "no layer")
+    _log.info("sprat runs %s", ", ".join(f"{n} {s}" for s, n in schemes.items()) or "no layer")
 
 
 def _pack_linear_layers(model: torch.nn.Module, source: Source) -> Iterator[str]:
@@ -54,18 +58,26 @@ def _pack_linear_layers(model: torch.nn.Module, source: Source) -> Iterator[str]
         yield f"{'+'.join(dict.fromkeys(method.shard.layer.schemes))} linear layers"
 
 
-def _pack_experts(model: torch.nn.Module, source: Source) -> Iterator[str]:
+def _pack_experts(model: torch.nn.Module, source: Source, rank: Rank) -> Iterator[str]:
+    """They come last, and get the GPU memory that the other layers leave."""
+    checkpoint, options = source.checkpoint, source.options
+    shares = {}
     for _, layer, method in _layers(model, SpratMoEMethod):
-        if method.stored_prefix is None:
-            raise Error(
-                f"{source.checkpoint.folder}: the experts of {method.name} are missing, or stored "
-                "under names that sprat does not know"
-            )
         if (share := method.share(layer)).experts:
-            stored = source.checkpoint.experts(method.stored_prefix)
-            method.moe = share.pack(stored, layer.w2_weight.device, source.options)
-            source.checkpoint.native.release_pages()
-            yield f"{'+'.join(method.moe.schemes)} layers of experts"
+            shares[method] = share
+            rank = rank._replace(top_k=layer.top_k or rank.top_k)
+
+    def size_of(share: ExpertsShare) -> LayerSize:
+        stored = checkpoint.experts(share.prefix)
+        share.check(stored)
+        return share.size(stored, options)
+
+    placed = hybrid.place(options.gpu_experts, list(shares.values()), size_of, rank)
+    for (method, share), where in zip(shares.items(), placed, strict=True):
+        method.moe = share.pack(checkpoint.experts(share.prefix), rank.device, options, **where)
+        checkpoint.native.release_pages()
+        split = f" with {len(where['gpu_experts'])} on the GPU" if where else ""
+        yield f"{'+'.join(method.moe.schemes)} layers of {len(share.experts)} experts{split}"
 
 
 def _loaded_by_sglang(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -35,6 +35,10 @@ class Executor {
   /// when all are done. Tasks never wait for each other. If any throws, one exception is rethrown.
   virtual void run(int64_t count, Task task) = 0;
 
+  /// Calls `stages(0)` on this thread. It makes several runs in quick succession, so an executor
+  /// whose threads are slow to start may keep them ready meanwhile.
+  virtual void run_stages(Task stages) { stages(0); }
+
   /// The memory nodes that its threads run on, by Linux's numbers; empty if there is only one. A
   /// layer that is packed with several puts a slice of every weight on each, and a call gives each
   /// slice to the threads of its node.

@@ -28,8 +28,29 @@ using Clock = StallMeter::Clock;
 
 /// How many forks lie between the process that loaded sprat and this one.
 std::atomic<int> forks = 0;
-/// Whether this thread is in a task of a stand-in, which OpenMP does not know of.
-thread_local bool in_stand_in = false;
+/// Whether this thread is in a task of a `Team`, which OpenMP does not know of.
+thread_local bool in_team_task = false;
+
+/// Sets a variable for as long as it lives.
+template <class T>
+class Scoped {
+ public:
+  Scoped(T& variable, T value) : variable_(variable), previous_(std::exchange(variable, value)) {}
+  Scoped(const Scoped&) = delete;
+  Scoped& operator=(const Scoped&) = delete;
+  ~Scoped() { variable_ = previous_; }
+
+ private:
+  T& variable_;
+  T previous_;
+};
+
+void run_with_team(Team& team, int64_t count, Task task) {
+  team.run(count, [&](int64_t index) {
+    const Scoped mark(in_team_task, true);
+    task(index);
+  });
+}
 
 /// An engine may have pinned each of OpenMP's threads, so the caller's mask does not say enough.
 std::vector<int> cores_of_openmp_team() {
@@ -60,7 +81,8 @@ void calm_openmp(int threads_in_use) {
 }
 
 /// Returns how late the last thread came, or 0 if none stalled.
-Clock::duration run_with_openmp(int64_t count, Task task, Clock::time_point start) {
+Clock::duration run_with_openmp(int64_t count, Task task) {
+  const Clock::time_point start = Clock::now();
   // Thread i starts with task i, so a repeated call finds its data in the same caches. The rest
   // go to whichever thread is free, so a slow thread does not hold up the others.
   std::atomic<int64_t> claimed = 0;
@@ -87,49 +109,72 @@ Clock::duration run_with_openmp(int64_t count, Task task, Clock::time_point star
 /// The threads of one calling thread. OpenMP too keeps a team for each.
 class Threads {
  public:
-  /// Starts threads only when OpenMP does: on first use, and when the number asked for changes.
-  static Threads& of_caller() {
+  /// Null where the caller has to work alone. It starts threads only when OpenMP does: on first
+  /// use, and when the number asked for changes.
+  static Threads* of_caller() {
+    if (in_team_task) return nullptr;
     thread_local Threads threads;
+    if (threads.is_borrowing_) return &threads;
+    if (omp_in_parallel() != 0 || omp_get_max_threads() == 1) return nullptr;
     if (threads.asked_ != omp_get_max_threads() || threads.forks_ != forks) threads.start();
-    return threads;
+    return &threads;
   }
 
   int count() const { return stand_in_->size(); }
 
   void run(int64_t tasks, Task task) {
-    const Clock::time_point now = Clock::now();
-    if (count() < asked_ || forks_ > 0 || stalls_.is_busy(now)) return stand_in(tasks, task);
-    const Clock::duration stall = run_with_openmp(tasks, task, now);
-    if (stall.count() == 0) return;
-    const Clock::time_point end = Clock::now();
-    stalls_.add(end, stall);
-    if (stalls_.is_busy(end)) calm_openmp(asked_);
+    if (is_borrowing_) return run_with_team(*borrowed_, tasks, task);
+    if (!suits_openmp()) return run_with_team(*stand_in_, tasks, task);
+    run_watched(tasks, task);
+  }
+
+  /// A team's runs cost half as much as OpenMP's, so one borrows its threads for all stages.
+  void run_stages(Task stages) {
+    if (is_borrowing_ || !suits_openmp()) return stages(0);
+    std::exception_ptr failure;
+    borrowed_->reopen();
+    run_watched(count(), [&](int64_t thread) {
+      if (thread > 0) return borrowed_->serve(static_cast<int>(thread));
+      try {
+        const Scoped mark(is_borrowing_, true);
+        stages(0);
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      borrowed_->dismiss();
+    });
+    if (failure) std::rethrow_exception(failure);
   }
 
  private:
   void start() {
-    const bool can_ask_team = forks == 0 && omp_get_max_threads() > 1;
-    const std::vector<int> cores = can_ask_team ? cores_of_openmp_team() : machine::allowed_cores();
-    Team::Owner team = Team::make(std::min(omp_get_max_threads(), machine::threads_for(cores)));
-    for (int worker = 1; worker < team->size(); ++worker) team->add_worker(cores);
-    stand_in_ = std::move(team);
+    const std::vector<int> cores = forks == 0 ? cores_of_openmp_team() : machine::allowed_cores();
+    const int threads = std::min(omp_get_max_threads(), machine::threads_for(cores));
+    asked_ = 0;  // In case a thread cannot be started.
+    borrowed_ = Team::make(threads);
+    stand_in_ = Team::make(threads);
+    for (int worker = 1; worker < threads; ++worker) stand_in_->add_worker(cores);
     asked_ = omp_get_max_threads();
     forks_ = forks;
   }
 
-  void stand_in(int64_t tasks, Task task) {
-    stand_in_->run(tasks, [&](int64_t index) {
-      struct Mark {
-        Mark() { in_stand_in = true; }
-        ~Mark() { in_stand_in = false; }
-      } const mark;
-      task(index);
-    });
+  bool suits_openmp() const {
+    return count() == asked_ && forks_ == 0 && !stalls_.is_busy(Clock::now());
+  }
+
+  void run_watched(int64_t tasks, Task task) {
+    const Clock::duration stall = run_with_openmp(tasks, task);
+    if (stall.count() == 0) return;
+    const Clock::time_point now = Clock::now();
+    stalls_.add(now, stall);
+    if (stalls_.is_busy(now)) calm_openmp(asked_);
   }
 
   int asked_ = 0;
   int forks_ = 0;
   Team::Owner stand_in_;
+  Team::Owner borrowed_;
+  bool is_borrowing_ = false;
   StallMeter stalls_;
 };
 
@@ -140,12 +185,19 @@ class OpenMpExecutor final : public Executor {
   }
 
   int concurrency() const override {
-    return omp_in_parallel() != 0 || in_stand_in ? 1 : Threads::of_caller().count();
+    const Threads* threads = Threads::of_caller();
+    return threads == nullptr ? 1 : threads->count();
   }
 
   void run(int64_t count, Task task) override {
-    if (count > 1 && concurrency() > 1) return Threads::of_caller().run(count, task);
+    Threads* threads = count > 1 ? Threads::of_caller() : nullptr;
+    if (threads != nullptr) return threads->run(count, task);
     for (int64_t index = 0; index < count; ++index) task(index);
+  }
+
+  void run_stages(Task stages) override {
+    Threads* threads = Threads::of_caller();
+    threads == nullptr ? stages(0) : threads->run_stages(stages);
   }
 
   std::span<const int> nodes() const override { return nodes_.ids(); }

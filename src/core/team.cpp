@@ -24,8 +24,7 @@ void Team::Deleter::operator()(Team* team) const {
 }
 
 Team::~Team() {
-  stopping_ = true;
-  wake();
+  dismiss();
   for (std::thread& worker : workers_) worker.join();
 }
 
@@ -50,6 +49,11 @@ void Team::run(int64_t count, Task task) {
 void Team::wake() {
   ++calls_;
   workers_bell_.ring();
+}
+
+void Team::dismiss() {
+  dismissed_ = true;
+  wake();
 }
 
 bool Team::try_run(Task task, int64_t first, uint32_t count) {
@@ -81,7 +85,7 @@ bool Team::try_run(Task task, int64_t first, uint32_t count) {
 }
 
 void Team::serve(int self) {
-  uint32_t answered = 0;
+  uint64_t answered = 0;
   const auto is_called = [&] { return calls_ != answered; };
   for (;;) {
     while (!is_called()) workers_bell_.sleep_unless(is_called);
@@ -92,7 +96,7 @@ void Team::serve(int self) {
         continue;
       }
       answered = calls_;
-      if (stopping_) return;
+      if (dismissed_) return;
       if (lanes_[self].unclaimed.peek().size() > 0) work(self);
       spell = 0;
     }

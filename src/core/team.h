@@ -25,7 +25,7 @@ class Team {
   };
   using Owner = std::unique_ptr<Team, Deleter>;
 
-  /// `threads` counts the caller of `run`. Each of the others must then be added.
+  /// `threads` counts the caller of `run`. The others are then added, or borrowed to `serve`.
   static Owner make(int threads) { return Owner(new Team(threads)); }
   /// Returns false if the new worker may run on none of `cores`.
   bool add_worker(std::span<const int> cores);
@@ -33,6 +33,12 @@ class Team {
   int size() const { return static_cast<int>(lanes_.size()); }
   void run(int64_t count, Task task);
   void wake();
+
+  /// Makes the calling thread worker `self`, from 1, until `dismiss`.
+  void serve(int self);
+  void dismiss();
+  /// Lets workers serve again, once all have left.
+  void reopen() { dismissed_ = false; }
 
  private:
   /// Processors fetch cache lines in pairs.
@@ -52,19 +58,18 @@ class Team {
 
   /// Runs tasks [first, first + count), unless the team is in use.
   bool try_run(Task task, int64_t first, uint32_t count);
-  void serve(int self);
   void work(int self);
   void attempt(Task task, int64_t index);
 
   // An ordinary run only reads these.
   std::vector<Lane> lanes_;
-  std::atomic<bool> stopping_ = false;
+  std::atomic<bool> dismissed_ = false;
   std::atomic<bool> failed_ = false;
   Bell workers_bell_;
   Bell caller_bell_;
 
   /// All that idle workers read, so one write starts them all.
-  alignas(kApart) std::atomic<uint32_t> calls_ = 0;
+  alignas(kApart) std::atomic<uint64_t> calls_ = 0;
 
   alignas(kApart) std::atomic<bool> in_use_ = false;
   std::exception_ptr failure_;

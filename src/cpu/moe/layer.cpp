@@ -74,8 +74,13 @@ class CpuExperts final : public ExpertLayer {
       }
       const TokenChunk chunk{weights_, options_,  methods,          tokens,
                              sorted,   workspace, *context.executor};
-      project_up(chunk, x);
-      project_down(chunk, y);
+      const auto stages = [&](int64_t /*only*/) {
+        project_up(chunk, x);
+        project_down(chunk, y);
+      };
+      const int64_t products =
+          BlockCosts(sorted.blocks).total * x.columns * weights_.intermediate();
+      products < kLeastProductsPerThread ? stages(0) : context.executor->run_stages(stages);
     }
   }
 

@@ -45,6 +45,24 @@ TEST(Executor, FollowsOpenMpUpToTheAvailableThreads) {
       .join();
 }
 
+TEST(Executor, RunsStagesOnTheCallerWithAllItsThreads) {
+  Executor& executor = openmp_executor();
+  const int threads = executor.concurrency();
+  const std::thread::id caller = std::this_thread::get_id();
+  for (int round = 0; round < 50; ++round) {
+    int calls = 0;
+    executor.run_stages([&](int64_t) {
+      EXPECT_EQ(std::this_thread::get_id(), caller);
+      EXPECT_EQ(executor.concurrency(), threads);
+      EXPECT_TRUE(sums_inside_its_own_tasks());
+      executor.run_stages([&](int64_t) { ++calls; });
+    });
+    EXPECT_EQ(calls, 1);
+    const auto failing = [&](int64_t) { executor.run(9, [](int64_t) { throw Error("failed"); }); };
+    EXPECT_ERROR(executor.run_stages(failing), "failed");
+  }
+}
+
 TEST(Executor, RunsInAForkedChild) {
   ASSERT_TRUE(sums_inside_its_own_tasks());
   EXPECT_TRUE(holds_in_a_forked_child(sums_inside_its_own_tasks));

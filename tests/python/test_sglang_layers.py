@@ -280,6 +280,13 @@ def test_other_experts_are_refused_by_name(sizes, options, message):
         load(InMemory(random_experts()), experts_layer(*sizes, **options))
 
 
+def test_an_unknown_tensor_among_experts_that_run_is_an_error(tmp_path):
+    tensors = {f"{EXPERTS}.0.{role}_proj.weight": randn(8, 8) for role in ("gate", "up", "down")}
+    checkpoint = on_disk(tmp_path, tensors | {f"{EXPERTS}.0.turn": randn(8)}, hidden_act="silu")
+    with pytest.raises(sprat.Error, match=r"0\.turn: unknown tensor"):
+        load(checkpoint, experts_layer(1, 8, 8))
+
+
 def test_missing_experts_are_named():
     with pytest.raises(sprat.Error, match=f"experts of {EXPERTS} are missing"):
         load(InMemory(), experts_layer(4, 128, 96))
@@ -331,6 +338,8 @@ def attention_tensors():
     tensors |= fp8_module(f"{ATTENTION}.k_proj", 64, 64, seed=1, scale=0.1)
     tensors[f"{ATTENTION}.v_proj.weight"] = randn(64, 64, dtype=torch.bfloat16)
     tensors["visual.proj.weight"] = randn(4, 4)
+    tensors |= fp8_module("mtp.layers.0.mlp.experts.1.up_proj", 8, 8)  # Its peers are missing.
+    tensors["mtp.layers.0.mlp.experts.1.rotation"] = randn(4)
     for name, rows in {"q": 128, "k": 64, "v": 64}.items():
         tensors[f"{ATTENTION}.{name}_proj.bias"] = randn(rows, seed=ord(name))
     return tensors

@@ -60,4 +60,4 @@ if (_W4AFP8 := SHARED / "w4afp8-attnfp8-moe").exists():
         )
         error, regret = engine.compare(answers, test_load_moe.dense_twin(_W4AFP8))
         print("errors by log probability and by choice:", error, regret)
-        assert max(error, regret) <= 0.15  # Its logits are ten times as large as the others'.
+        assert max(error, regret) <= 0.15  # Its logits are several times the others'.

@@ -4,7 +4,6 @@ import argparse
 import logging
 import socket
 from typing import Any
-from unittest import mock
 
 from transformers import AutoProcessor, GenerationConfig
 from transformers.cli.serve import Serve
@@ -59,8 +58,6 @@ def serve(options: argparse.Namespace) -> None:
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         socket.create_server((options.host, options.port), family=family).close()
     _SpratModels.options = options
-    with (
-        mock.patch.object(model_manager, _LOADER, _SpratModels),
-        explained(f"cannot serve {options.model}"),
-    ):
+    setattr(model_manager, _LOADER, _SpratModels)
+    with explained(f"cannot serve {options.model}"):
         Serve(options.model, host=options.host, port=options.port, log_level="warning")

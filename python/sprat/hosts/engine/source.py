@@ -23,11 +23,8 @@ class Source:
         options.check_not_rounded_twice(checkpoint)
         self.checkpoint = checkpoint
         self.options = options
-        self._experts = {
-            prefix: checkpoint.native.expert_contents(prefix) for prefix in checkpoint.expert_layers
-        }
         self._of_experts = {
-            name for contents in self._experts.values() for names in contents for name in names
+            name for prefix in checkpoint.expert_layers for name in _contents(checkpoint, prefix)
         }
         self._quantized = {name for name in checkpoint.modules if name not in self._of_experts}
         plain = [
@@ -75,7 +72,7 @@ class Source:
                 if (bias := checkpoint.bias(module)) is not None:
                     yield f"{module}.bias", bias
         if experts_shape:
-            for prefix in self._experts:
+            for prefix in checkpoint.expert_layers:
                 yield self._marker(prefix, torch.empty(experts_shape, dtype=dtype, device="meta"))
 
     def cache_scales(self, attention: str) -> tuple[float, float] | None:
@@ -115,3 +112,13 @@ class Source:
         except Error:
             return False
         return True
+
+
+def _contents(checkpoint: Checkpoint, prefix: str) -> list[str]:
+    """The modules and tensors of a layer of experts."""
+    try:
+        modules, tensors = checkpoint.native.expert_contents(prefix)
+    except Error:
+        # The model may have no use for this layer. If it does, reading it raises the same.
+        modules, tensors = checkpoint.modules, checkpoint.unquantized_tensors
+    return [name for name in (*modules, *tensors) if name.startswith(f"{prefix}.")]

@@ -68,8 +68,10 @@ def activate() -> None:
 def _choose(verify: Callable[[Any], None], config: Any) -> None:
     """sprat takes a model when it is asked to, or when SGLang has given up on the format."""
     asked = config.quantization and config.quantization.lower()
-    if asked == METHOD and _is_plain_draft(config):
-        config.quantization = asked = None
+    if asked == METHOD:
+        check_version()
+        if _is_plain_draft(config):
+            config.quantization = asked = None
     if asked != METHOD:
         try:
             return verify(config)
@@ -82,7 +84,6 @@ def _choose(verify: Callable[[Any], None], config: Any) -> None:
 
 def _is_plain_draft(config: Any) -> bool:
     """Such a draft only inherited the flag. It may be in files that sprat does not read."""
-    check_version()
     is_inherited = config.is_draft_model and not config.is_draft_quantization_explicit
     return bool(is_inherited and config._parse_quant_hf_config() is None)
 

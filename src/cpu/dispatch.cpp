@@ -39,7 +39,10 @@ struct ExtendedFeatures {
   unsigned edx = 0;
 };
 
-bool has_avx_vnni() { return (ExtendedFeatures(1).eax >> 4 & 1) != 0; }
+bool has_avx_vnni() {
+  const bool has_subleaf = ExtendedFeatures(0).eax >= 1;
+  return has_subleaf && (ExtendedFeatures(1).eax >> 4 & 1) != 0;
+}
 
 bool has_amx() {
   constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
@@ -69,7 +72,7 @@ std::vector<KernelSet> supported_kernels() {
   // Every CPU with AVX2 and FMA has F16C too.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
   add_avx2_kernels(sets.emplace_back());
-  if (has_avx_vnni()) add_avx_vnni_kernels(sets.emplace_back(KernelSet(sets.back())));
+  if (has_avx_vnni()) add_avx_vnni_kernels(sets.emplace_back(sets.back()));
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) {
     return sets;
@@ -79,15 +82,15 @@ std::vector<KernelSet> supported_kernels() {
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
     add_avx512_bf16_kernels(sets.back());
     if (__builtin_cpu_is("intel")) charge_for_bf16(sets.back());
-    if (has_amx()) add_amx_kernels(sets.emplace_back(KernelSet(sets.back())));
+    if (has_amx()) add_amx_kernels(sets.emplace_back(sets.back()));
   }
 #endif
 #ifdef SPRAT_ARM_KERNELS
   add_neon_kernels(sets.emplace_back());
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return sets;
-  add_neon_dot_kernels(sets.emplace_back(KernelSet(sets.back())));
+  add_neon_dot_kernels(sets.emplace_back(sets.back()));
   if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) == 0) return sets;
-  add_neon_i8mm_kernels(sets.emplace_back(KernelSet(sets.back())));
+  add_neon_i8mm_kernels(sets.emplace_back(sets.back()));
 #endif
   return sets;
 }
@@ -121,9 +124,11 @@ const KernelSet& choose_kernels() {
   }
   if (const KernelSet* set = substitute; set != nullptr && set->name == cap) return *set;
   // AMX enlarges every signal frame, so a process under a lower cap never asks for it.
-  return *std::find_if(sets.rbegin(), sets.rend(), [&](const KernelSet& set) {
-    return rank_of(set.name) <= rank_of(cap) && (set.name != kCaps.back() || may_use_amx());
-  });
+  const KernelSet* best = &sets.front();
+  for (const KernelSet& set : sets) {
+    if (rank_of(set.name) <= rank_of(cap) && (set.name != kCaps.back() || may_use_amx())) best = &set;
+  }
+  return *best;
 }
 
 void substitute_kernels(const KernelSet* kernels) { substitute = kernels; }

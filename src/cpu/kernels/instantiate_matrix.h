@@ -7,7 +7,8 @@
 
 namespace sprat::cpu {
 
-/// `decode` is the cost of getting a column of weights into matrix registers.
+/// `decode` is the cost of getting a column of weights into matrix registers. All were fitted to
+/// Sapphire Rapids, where products wait for the second-level cache about half of the time.
 template <class Isa, Operand kOperand>
 void use_matrices(Multiplier& multiplier, float decode) {
   multiplier.operand = kOperand;

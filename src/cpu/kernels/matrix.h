@@ -11,7 +11,7 @@ namespace sprat::cpu {
 /// Two matrices of inputs times two of weights make four of sums, which fills the registers.
 template <class Isa, Operand kOperand>
 struct MatrixRegisters {
-  static constexpr int kInputs = 4;
+  static constexpr int kInputs = 4;  ///< The first of two registers. Sums come before.
   static constexpr int kWeights = 6;
 
   /// Each step multiplies `depth` bytes of twice `tokens` records.

@@ -1,7 +1,7 @@
 #pragma once
 
-// The one multiplication kernel: a few tokens times a chunk of a panel, for any instruction set,
-// decoder and operand type.
+// The multiplication kernel for vector units: a few tokens times a chunk of a panel, for any
+// instruction set, decoder and operand type.
 
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/scales.h"
@@ -61,7 +61,7 @@ class Tile {
   static constexpr int kParts = Decoder::kColumns / Arithmetic::kPerLane;
   static constexpr int64_t kRecordBytes = record_bytes(kOperand);
   static constexpr bool kScalesSpans =
-      kOperand != Operand::F32 && !(kShortSpans && kOperand == Operand::Int16);
+      kOperand != Operand::F32 && (kOperand != Operand::Int16 || !kShortSpans);
   static constexpr int kRows = kVectors * Isa::kLanes;
   static_assert(kPanelRows % kRows == 0);
   /// One token has too few sums to hide a product's latency. Only integer sums may be split, since

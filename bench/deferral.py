@@ -14,11 +14,15 @@ from sprat.cli.perplexity import WINDOW, windows_of
 
 #: The longest call that defers. Each token in it gets what it would get alone.
 STEP = 32
+#: Each window starts with a prompt, which is too long to defer and is not scored.
+PROMPT = 64
 
 
 def log_probabilities(model: Any, window: torch.Tensor) -> torch.Tensor:
     cache = DynamicCache(config=model.config)
-    steps = window.view(1, -1).to(model.device).split(STEP, 1)
+    ids = window.to(model.device)
+    model(ids[:, :PROMPT], past_key_values=cache)
+    steps = ids[:, PROMPT:].split(STEP, 1)
     logits = [model(step, past_key_values=cache).logits[0] for step in steps]
     return torch.cat(logits)[:-1].float().log_softmax(-1).cpu()
 
@@ -36,7 +40,8 @@ def main() -> None:
     loader = loader_for(options)
     tokenizer: Any = AutoTokenizer.from_pretrained(loader.files.folder)
     windows = windows_of(tokenizer, options.text.read_text("utf-8"), options.tokens, WINDOW)
-    targets = torch.cat([window.flatten()[1:] for window in windows])
+    windows = [window for window in windows if window.numel() > PROMPT + 1]
+    targets = torch.cat([window[0, PROMPT + 1 :] for window in windows])
     model = loader.load()
     layers = [module for module in model.modules() if isinstance(module, sprat.Moe)]
 

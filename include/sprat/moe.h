@@ -81,11 +81,11 @@ class Moe {
   // The rest is for hybrid layers, and is harmless on any other.
 
   /// `forward` in two steps, between which the caller can queue work for the GPU to do while the
-  /// CPU runs. The first reads `x` and the routing. `y` and the workspace are in use until the
-  /// second.
-  void submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
-              const RunContext& context) const;
-  void collect(Stream stream) const;
+  /// CPU runs. The first reads `x` and the routing, and returns a ticket for the second. Until then
+  /// `y` and the workspace are in use, and another call of the layer makes the ticket void.
+  [[nodiscard]] uint64_t submit(const ConstMatrixView& x, const Routing& routing,
+                                const MatrixView& y, const RunContext& context) const;
+  void collect(uint64_t ticket, Stream stream) const;
 
   /// A call whose CPU half fails gives NaN. This then throws, once, with the cause; so does the
   /// next call. It does not wait for calls in flight.
@@ -105,6 +105,7 @@ class Moe {
   /// Changes the model's output, for speed. In calls of up to 32 tokens, the `routes` lightest
   /// routes of each token are left out if they are the CPU's, and are added to the output of the
   /// call of `next` that follows. The two layers then serve one sequence of calls at a time.
+  /// Link layers before capturing a call that might stream.
   void defer_to(Moe& next, int routes);
 
  private:

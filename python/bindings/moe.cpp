@@ -49,18 +49,27 @@ void construct_moe(Moe* self, const std::vector<Expert>& experts, const Activati
   new (self) Moe(experts, options, context);
 }
 
-/// `kCall` is `forward` or `submit`.
-template <auto kCall>
-size_t try_moe(const Moe& self, const nb::capsule& x, const nb::capsule& ids,
-               const nb::capsule& weights, const nb::capsule& y, uintptr_t stream,
-               uintptr_t workspace, size_t workspace_bytes) {
+size_t try_forward_moe(const Moe& self, const nb::capsule& x, const nb::capsule& ids,
+                       const nb::capsule& weights, const nb::capsule& y, uintptr_t stream,
+                       uintptr_t workspace, size_t workspace_bytes) {
   const ConstMatrixView input = const_matrix_of(x);
   const Routing routing{const_matrix_of(ids), const_matrix_of(weights)};
   const MatrixView output = matrix_of(y);
   return run_if_room(
       self.options().device, self.workspace_bytes(input.rows, routing.ids.columns),
       run_context(stream, workspace, workspace_bytes),
-      [&](const RunContext& context) { (self.*kCall)(input, routing, output, context); });
+      [&](const RunContext& context) { self.forward(input, routing, output, context); });
+}
+
+/// For a layer on a GPU.
+uint64_t submit_moe(const Moe& self, const nb::capsule& x, const nb::capsule& ids,
+                    const nb::capsule& weights, const nb::capsule& y, uintptr_t stream,
+                    uintptr_t workspace, size_t workspace_bytes) {
+  const ConstMatrixView input = const_matrix_of(x);
+  const Routing routing{const_matrix_of(ids), const_matrix_of(weights)};
+  const MatrixView output = matrix_of(y);
+  const nb::gil_scoped_release unlocked;
+  return self.submit(input, routing, output, run_context(stream, workspace, workspace_bytes));
 }
 
 int64_t fit_experts(const std::vector<std::tuple<Expert, int64_t, Activation>>& listed, int device,
@@ -164,11 +173,13 @@ void bind_moe(nb::module_& module) {
           "tokens"_a, "top_k"_a, "dtype"_a)
       // No argument names: nanobind then dispatches these by its fastest route.
       .def("workspace_bytes", &Moe::workspace_bytes)
-      .def("try_forward", try_moe<&Moe::forward>)
-      .def("try_submit", try_moe<&Moe::submit>)
+      .def("try_forward", try_forward_moe)
+      .def("submit", submit_moe)
       .def(
           "collect",
-          [](const Moe& self, uintptr_t stream) { self.collect(std::bit_cast<Stream>(stream)); },
+          [](const Moe& self, uint64_t ticket, uintptr_t stream) {
+            self.collect(ticket, std::bit_cast<Stream>(stream));
+          },
           WithoutGil());
 
   module.def("route", route_tokens, "logits"_a, "correction_bias"_a.none(), "ids"_a, "weights"_a,

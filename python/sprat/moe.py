@@ -126,14 +126,16 @@ class Moe(PackedLayer[_core.Moe]):
         Call it between steps. It waits for the GPU, and captured graphs stay valid.
         """
         most = self.num_experts if most_moves is None else most_moves
-        return self._native.rebalance(most, devices.empty_bytes)
+        with explained(f"{self.name}: cannot rebalance with most_moves={most_moves!r}"):
+            return self._native.rebalance(most, devices.empty_bytes)
 
     def defer_to(self, following: Moe, experts_per_token: int) -> None:
         """Leaves each token's lightest CPU routes for the output of the layer that follows.
 
         This changes a model's output. It applies to calls of up to 32 tokens.
         """
-        self._native.defer_to(following._native, experts_per_token)
+        with explained(f"{self.name}: needed another Moe and a count to defer experts"):
+            self._native.defer_to(following._native, experts_per_token)
         self._is_linked = following._is_linked = True
 
     def check(self) -> None:

@@ -73,16 +73,22 @@ class PendingCall:
     def __init__(
         self, layer: _core.Moe, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> None:
-        self._layer, self._y = layer, x.new_empty(x.shape)
-        needed = layer.workspace_bytes(x.numel() // x.shape[-1], ids.shape[-1]) if x.is_cuda else 0
-        self._workspace = x.new_empty(needed, dtype=torch.uint8)
+        self._layer = layer
+        self._ticket: int | None = None
+        if not x.is_cuda:
+            self._y = run_moe(layer, x, ids, weights)
+            return
+        needed = layer.workspace_bytes(x.numel() // x.shape[-1], ids.shape[-1])
+        self._y, self._workspace = x.new_empty(x.shape), x.new_empty(needed, dtype=torch.uint8)
         operands = as_rows(x), as_rows(ids), as_rows(weights), to_dlpack(self._y)
         stream = current_stream(x.get_device())
-        layer.try_submit(*operands, stream, self._workspace.data_ptr(), needed)
+        self._ticket = layer.submit(*operands, stream, self._workspace.data_ptr(), needed)
 
     def result(self) -> torch.Tensor:
-        """Makes the current stream wait for the CPU. The calling thread does not."""
-        self._layer.collect(current_stream(self._y.get_device()))
+        """Makes the current stream wait for the CPU. Take it before the layer's next call."""
+        if self._ticket is not None:
+            self._layer.collect(self._ticket, current_stream(self._y.get_device()))
+            self._ticket = None
         return self._y
 
 

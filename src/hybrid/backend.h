@@ -21,9 +21,9 @@ class Layer : public PackedExperts {
   virtual HybridUsage usage() const = 0;
   virtual int64_t rebalance(int64_t most_moves, const Allocator& allocator) = 0;
 
-  virtual void submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
-                      const RunContext& context) const = 0;
-  virtual void collect(Stream stream) const = 0;
+  virtual uint64_t submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+                          const RunContext& context) const = 0;
+  virtual void collect(uint64_t ticket, Stream stream) const = 0;
   virtual void check() const = 0;
 
   /// Whether one thread serves both layers, and so in the order of their calls.

@@ -52,8 +52,6 @@ void Deferral::split(const Routing& routing) {
 }
 
 void Deferral::add_late_sums(const MatrixView& y) {
-  // Sums for another number of tokens are left over from a step that was abandoned.
-  if (std::exchange(late_tokens_, 0) != y.rows) return;
   float* row = &late_sums_[kMostTokens * y.columns];
   for (int64_t token = 0; token < y.rows; ++token) {
     to_floats(cpu::row_of(y, token), y.dtype, y.columns, row);
@@ -64,14 +62,15 @@ void Deferral::add_late_sums(const MatrixView& y) {
 }
 
 void Deferral::run(const PackedExperts& experts, const ConstMatrixView& x, const Routing& routing,
-                   const MatrixView& y, const RunContext& context, Task answer) {
-  const bool defers = next_ != nullptr && applies_to(x.rows);
+                   const MatrixView& y, const RunContext& context, bool is_short, Task answer) {
+  const bool defers = next_ != nullptr && is_short;
   const auto with_ids = [&](const std::vector<int32_t>& ids) {
     return Routing{{ids.data(), DType::I32, x.rows, routing.ids.columns}, routing.weights};
   };
   if (defers) split(routing);
   experts.forward(x, defers ? with_ids(prompt_ids_) : routing, y, context);
-  if (is_linked_) add_late_sums(y);
+  // Sums for another number of tokens are left over from a step that was abandoned.
+  if (std::exchange(late_tokens_, 0) == x.rows && is_short) add_late_sums(y);
   answer(0);
   if (!defers) return;
   next_->late_tokens_ = x.rows;

@@ -24,9 +24,10 @@ class Deferral {
   bool applies_to(int64_t tokens) const { return is_linked_ && tokens <= kMostTokens; }
 
   /// Fills `y` as `experts.forward` would, less this layer's late routes and with the previous
-  /// one's. Then it calls `answer`, and only then works on the late routes.
+  /// one's. Then it calls `answer`, and only then works on the late routes. Only a call
+  /// that `is_short` has late routes; a short pass of a longer call has none.
   void run(const PackedExperts& experts, const ConstMatrixView& x, const Routing& routing,
-           const MatrixView& y, const RunContext& context, Task answer);
+           const MatrixView& y, const RunContext& context, bool is_short, Task answer);
 
  private:
   void split(const Routing& routing);

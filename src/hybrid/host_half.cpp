@@ -15,12 +15,13 @@ constexpr int kNanByte = 0xFF;
 }  // namespace
 
 HostHalf::HostHalf(std::string name, std::unique_ptr<cpu::ExpertLayer> experts, int64_t hidden,
-                   std::byte* mailbox, std::shared_ptr<Dispatcher> dispatcher,
+                   std::span<std::byte> mailbox, std::shared_ptr<Dispatcher> dispatcher,
                    std::shared_ptr<Deferral> deferral)
     : name_(std::move(name)),
       experts_(std::move(experts)),
       hidden_(hidden),
-      mailbox_(*new (mailbox) Mailbox),
+      memory_(mailbox),
+      mailbox_(*new (mailbox.data()) Mailbox),
       dispatcher_(std::move(dispatcher)),
       deferral_(std::move(deferral)) {
   dispatcher_->add(*this);
@@ -34,6 +35,7 @@ bool HostHalf::serve(Dispatcher& /*dispatcher*/) {
   if (request.number == last_number_) return false;
   last_number_ = request.number;
   const auto start = std::chrono::steady_clock::now();
+  const Letter letter(std::ssize(memory_), request.tokens, request.top_k, hidden_, request.dtype);
   bool is_answered = false;
   const auto answer = [&](int64_t /*unused*/) {
     std::atomic_ref(mailbox_.answered).store(request.number, std::memory_order_release);
@@ -43,24 +45,21 @@ bool HostHalf::serve(Dispatcher& /*dispatcher*/) {
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
   try {
-    work(request, answer);
+    work(request, letter, answer);
   } catch (...) {
     const std::scoped_lock lock(failure_mutex_);
     if (!failure_) failure_ = std::current_exception();
   }
   if (is_answered) return true;
-  const Letter letter(request.tokens, request.top_k, hidden_, request.dtype);
-  std::memset(reinterpret_cast<std::byte*>(&mailbox_) + letter.answers, kNanByte,
-              letter.end - letter.answers);
+  std::memset(&memory_[letter.answers], kNanByte, letter.end - letter.answers);
   answer(0);
   return true;
 }
 
-void HostHalf::work(Request request, Task answer) {
+void HostHalf::work(Request request, const Letter& letter, Task answer) {
   const int64_t tokens = request.tokens;
   const int64_t top_k = request.top_k;
-  const Letter letter(tokens, top_k, hidden_, request.dtype);
-  auto* box = reinterpret_cast<std::byte*>(&mailbox_);
+  std::byte* box = memory_.data();
 
   // Sorting reads the ids twice, and a GPU that has given up on this call may overwrite them.
   const size_t id_bytes = letter.weights - letter.ids;
@@ -74,7 +73,8 @@ void HostHalf::work(Request request, Task answer) {
       {{&scratch[needed], DType::I32, tokens, top_k},
        {box + letter.weights, DType::F32, tokens, top_k}},
       {box + letter.answers, letter.answer_type, tokens, hidden_, cpu, letter.row_stride},
-      {.workspace = scratch.first(needed), .executor = &dispatcher_->executor()}, answer);
+      {.workspace = scratch.first(needed), .executor = &dispatcher_->executor()}, request.may_defer,
+      answer);
 }
 
 void HostHalf::check() {

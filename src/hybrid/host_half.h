@@ -22,14 +22,15 @@ class HostHalf final : private Dispatcher::Client {
     double seconds = 0;
   };
 
-  /// `mailbox` outlives this, is aligned for a `Mailbox`, and has room for its letters.
+  /// `mailbox` outlives this, and is aligned for a `Mailbox`.
   HostHalf(std::string name, std::unique_ptr<cpu::ExpertLayer> experts, int64_t hidden,
-           std::byte* mailbox, std::shared_ptr<Dispatcher> dispatcher,
+           std::span<std::byte> mailbox, std::shared_ptr<Dispatcher> dispatcher,
            std::shared_ptr<Deferral> deferral);
   HostHalf(const HostHalf&) = delete;
   HostHalf& operator=(const HostHalf&) = delete;
   ~HostHalf() override;
 
+  const std::string& name() const { return name_; }
   Dispatcher& dispatcher() const { return *dispatcher_; }
   const Deferral& deferral() const { return *deferral_; }
   const cpu::ExpertLayer& experts() const { return *experts_; }
@@ -43,11 +44,12 @@ class HostHalf final : private Dispatcher::Client {
 
  private:
   bool serve(Dispatcher& dispatcher) override;
-  void work(Request request, Task answer);
+  void work(Request request, const Letter& letter, Task answer);
 
   std::string name_;
   std::unique_ptr<cpu::ExpertLayer> experts_;
   int64_t hidden_;
+  std::span<std::byte> memory_;
   Mailbox& mailbox_;
   std::shared_ptr<Dispatcher> dispatcher_;
   std::shared_ptr<Deferral> deferral_;

@@ -48,12 +48,13 @@ class HybridLayer final : public Layer {
                (experts.front().gate ? 3.0 : 2.0) * hidden_ * experts.front().up.rows()),
         ledger_(allocate_packed(context, ledger_bytes(), options.device)),
         mailbox_(std::max<int64_t>(store_.host_bytes() / kWeightBytesPerLetterByte,
-                                   Letter::bytes_for(Deferral::kMostTokens, hidden_)),
+                                   Letter::capacity_for(Deferral::kMostTokens, hidden_)),
                  context.allocator),
-        host_(layer_name(experts), store_.cpu_layer(), hidden_, mailbox_.data(), dispatcher,
-              std::move(deferral)) {
+        host_(layer_name(experts), store_.cpu_layer(), hidden_, {mailbox_.data(), mailbox_.size()},
+              dispatcher, std::move(deferral)) {
     cuda::check(mailbox_.lock(), "lock host memory for a hybrid layer");
     wiring_.mailbox = reinterpret_cast<Mailbox*>(mailbox_.on_gpu());
+    wiring_.mailbox_bytes = static_cast<int64_t>(mailbox_.size());
     wiring_.counts = static_cast<unsigned long long*>(ledger_.get());
     wiring_.state = reinterpret_cast<ExchangeState*>(wiring_.counts + experts_);
     wiring_.timeout = options.hybrid.cpu_timeout;
@@ -109,17 +110,22 @@ class HybridLayer final : public Layer {
     end(context.stream);
   }
 
-  void submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
-              const RunContext& context) const override {
+  uint64_t submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+                  const RunContext& context) const override {
     const std::scoped_lock lock(mutex_);
     const cuda::DeviceGuard guard(options_.device.index);
     begin(x, routing, y, context);
+    return calls_;
   }
 
-  void collect(Stream stream) const override {
+  void collect(uint64_t ticket, Stream stream) const override {
     const std::scoped_lock lock(mutex_);
     const cuda::DeviceGuard guard(options_.device.index);
-    if (last_output_) end(stream);
+    if (ticket != calls_ || !last_output_) {
+      fail("{}: cannot collect this call, which was collected already or displaced by a later one",
+           host_.name());
+    }
+    end(stream);
   }
 
   void check() const override { host_.check(); }
@@ -141,12 +147,17 @@ class HybridLayer final : public Layer {
   int64_t rebalance(int64_t most_moves, const Allocator& allocator) override {
     const std::scoped_lock lock(mutex_);
     const cuda::DeviceGuard guard(options_.device.index);
-    if (last_output_) fail("cannot rebalance a layer between submit and collect");
+    if (last_output_) fail("{}: cannot rebalance between submit and collect", host_.name());
     const std::vector<Swap> swaps = store_.best_swaps(route_counts(), most_moves);
+    // Outside the pause, since an allocator may run any code, such as another layer's destructor.
+    const auto scratch = swaps.empty() ? nullptr
+                                       : allocate_packed({.allocator = allocator},
+                                                         store_.swap_bytes(), options_.device);
     const auto paused = pause();
     if (!swaps.empty()) {
       auto rearranged = store_.cpu_layer(swaps);
-      store_.swap(swaps, allocator, wiring_.kernels, wiring_.copies.get());
+      store_.swap(swaps, static_cast<std::byte*>(scratch.get()), wiring_.kernels,
+                  wiring_.copies.get());
       host_.replace(std::move(rearranged));
     }
     clear_ledger(sizeof(uint64_t) * experts_);
@@ -194,7 +205,7 @@ class HybridLayer final : public Layer {
   }
 
   int64_t most_cpu_tokens(int64_t top_k, DType dtype) const {
-    return Letter::tokens_within(static_cast<int64_t>(mailbox_.size()), top_k, hidden_, dtype);
+    return Letter::tokens_within(wiring_.mailbox_bytes, top_k, hidden_, dtype);
   }
 
   Schedule schedule_for(int64_t tokens, int64_t top_k, DType dtype) const {
@@ -226,7 +237,9 @@ class HybridLayer final : public Layer {
       wait_for(call_ended_, context.stream);
     }
     last_output_.reset();
-    const PassMethod method{schedule.streams, schedule.rounds, std::exchange(is_open_, true)};
+    ++calls_;
+    const PassMethod method{schedule.streams, schedule.rounds, x.rows <= Deferral::kMostTokens,
+                            std::exchange(is_open_, true)};
     for (int64_t pass = 0; pass < schedule.passes; ++pass) {
       const Range tokens = cpu::share_of(x.rows, schedule.passes, pass);
       const Receiving output = queue_pass(store_, wiring_, method, rows_of(x, tokens),
@@ -258,6 +271,7 @@ class HybridLayer final : public Layer {
   OwnedEvent call_ended_ = new_event();
 
   mutable std::mutex mutex_;
+  mutable uint64_t calls_ = 0;
   mutable bool is_open_ = false;  ///< A call has begun and not ended, or was abandoned.
   mutable std::optional<Receiving> last_output_;
 };

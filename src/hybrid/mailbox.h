@@ -19,7 +19,8 @@ namespace sprat::hybrid {
 struct alignas(8) Request {
   uint32_t number = 0;
   uint16_t tokens = 0;
-  uint8_t top_k = 0;
+  uint8_t top_k : 7 = 0;
+  bool may_defer : 1 = false;  ///< The call is short, and so this is its only request.
   DType dtype = DType::BF16;
 };
 static_assert(sizeof(Request) == sizeof(uint64_t));
@@ -35,36 +36,37 @@ struct Mailbox {
   Fault fault = Fault::None;
 };
 
-/// Where a call's parts lie, in bytes from the mailbox.
+/// Where a call's parts lie, in bytes from the mailbox. Answers have the second half of its memory
+/// to themselves, so that a late one cannot spoil the request that follows it.
 struct Letter {
   static constexpr int64_t kMostTokens = UINT16_MAX;
   /// Rows are padded to whole 16-byte pieces of any type.
   static constexpr int64_t kRowAlignment = 8;
+  static constexpr int64_t kGap = alignof(Mailbox);
 
-  constexpr Letter(int64_t tokens, int64_t top_k, int64_t hidden, DType dtype)
+  /// `capacity` is the size of the mailbox's memory.
+  constexpr Letter(int64_t capacity, int64_t tokens, int64_t top_k, int64_t hidden, DType dtype)
       // Part of a sum can overflow fp16 where the whole does not.
       : answer_type(dtype == DType::BF16 ? DType::BF16 : DType::F32),
         row_stride(round_up(hidden, kRowAlignment)),
         weights(ids + tokens * top_k * 4),
         inputs(round_up(weights + tokens * top_k * 4, kGap)),
-        answers(round_up(inputs + tokens * row_stride * size_of(dtype), kGap)),
+        answers(capacity / 2 / kGap * kGap),
         end(answers + tokens * row_stride * size_of(answer_type)) {}
 
-  /// The most tokens whose letter ends within that many bytes.
-  static constexpr int64_t tokens_within(int64_t bytes, int64_t top_k, int64_t hidden,
+  /// The most tokens that a letter holds. Inputs are never wider than answers.
+  static constexpr int64_t tokens_within(int64_t capacity, int64_t top_k, int64_t hidden,
                                          DType dtype) {
-    const Letter one(1, top_k, hidden, dtype);
-    const int64_t each = 8 * top_k + one.row_stride * (size_of(dtype) + size_of(one.answer_type));
-    const int64_t tokens = (bytes - one.ids - 2 * kGap) / each;
+    const Letter one(capacity, 1, top_k, hidden, dtype);
+    const int64_t tokens = (one.answers - one.ids - kGap) / (8 * top_k + one.end - one.answers);
     return tokens < kMostTokens ? tokens : kMostTokens;
   }
 
   /// Enough for `tokens_within` to give that many, in any call.
-  static constexpr int64_t bytes_for(int64_t tokens, int64_t hidden) {
-    return Letter(tokens, kMostRoutes, hidden, DType::F32).end + 2 * kGap;
+  static constexpr int64_t capacity_for(int64_t tokens, int64_t hidden) {
+    const Letter full(0, tokens, kMostRoutes, hidden, DType::F32);
+    return 2 * (full.inputs + full.end + 2 * kGap);
   }
-
-  static constexpr int64_t kGap = alignof(Mailbox);
 
   DType answer_type;
   int64_t row_stride;             ///< Of inputs and answers, in elements.

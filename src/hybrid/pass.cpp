@@ -25,7 +25,7 @@ class Pass {
         routing_(routing),
         context_(context),
         top_k_(routing.ids.columns),
-        letter_(x.rows, top_k_, x.columns, x.dtype),
+        letter_(wiring.mailbox_bytes, x.rows, top_k_, x.columns, x.dtype),
         space_(store.kinds(), x.rows, top_k_, method.streams) {}
 
   Receiving run(const MatrixView& y) {
@@ -60,6 +60,7 @@ class Pass {
                       .letter = letter_,
                       .request = {.tokens = static_cast<uint16_t>(x_.rows),
                                   .top_k = static_cast<uint8_t>(top_k_),
+                                  .may_defer = method_.may_defer,
                                   .dtype = x_.dtype},
                       .x = static_cast<const std::byte*>(x_.data),
                       .x_stride_bytes = cuda::stride_bytes(x_),

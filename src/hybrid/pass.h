@@ -16,6 +16,7 @@ struct Wiring {
   unsigned long long* counts = nullptr;
   ExchangeState* state = nullptr;
   Mailbox* mailbox = nullptr;
+  int64_t mailbox_bytes = 0;
   std::chrono::nanoseconds timeout{};
 
   OwnedStream copies = new_stream();
@@ -27,6 +28,7 @@ struct Wiring {
 struct PassMethod {
   bool streams = false;
   bool rounds = false;       ///< Inputs, as the weights declare.
+  bool may_defer = false;    ///< As in `Request`.
   bool may_be_open = false;  ///< As in `Sending`.
 };
 

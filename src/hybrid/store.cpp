@@ -164,18 +164,20 @@ std::vector<Swap> Store::best_swaps(std::span<const int64_t> routes, int64_t mos
   return swaps;
 }
 
-void Store::swap(std::span<const Swap> swaps, const Allocator& allocator, const Kernels& kernels,
-                 Stream stream) {
-  // Each of the two experts has room for its CPU weights and then its outline.
+/// Each of the two experts has room for its CPU weights and then its outline.
+size_t Store::swap_bytes() const {
   size_t room = 0;
   for (const Kind& kind : kinds_) {
     room = std::max(room,
                     round_up(kind.format.slot_bytes() + kind.format.outline_bytes(), kAlignment));
   }
-  const auto scratch = allocate_packed({.allocator = allocator}, 2 * room, options_.device);
-  auto* arriving = static_cast<std::byte*>(scratch.get());
-  std::byte* leaving = arriving + room;
+  return 2 * room;
+}
 
+void Store::swap(std::span<const Swap> swaps, std::byte* scratch, const Kernels& kernels,
+                 Stream stream) {
+  std::byte* arriving = scratch;
+  std::byte* leaving = scratch + swap_bytes() / 2;
   for (const Swap& swap : swaps) {
     const int32_t gpu_place = place_of(swap.to_cpu);
     const int32_t cpu_place = place_of(swap.to_gpu);

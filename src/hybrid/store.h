@@ -36,9 +36,9 @@ class Store {
   /// The best of each kind's, best first.
   std::vector<Swap> best_swaps(std::span<const int64_t> routes, int64_t most) const;
 
-  /// Nothing may be using the experts. If it cannot allocate, nothing has moved.
-  void swap(std::span<const Swap> swaps, const Allocator& allocator, const Kernels& kernels,
-            Stream stream);
+  /// Nothing may be using the experts. `scratch` is on the GPU, and has `swap_bytes`.
+  void swap(std::span<const Swap> swaps, std::byte* scratch, const Kernels& kernels, Stream stream);
+  size_t swap_bytes() const;
 
  private:
   void assign_places(std::span<const int32_t> gpu_experts);

@@ -13,6 +13,7 @@ namespace sprat {
 namespace {
 
 constexpr double kLeastRouteShare = 1e-6;
+constexpr uint64_t kNothingToCollect = 0;
 
 void check_options(std::string_view name, const MoeOptions& options, int64_t experts) {
   if (!(options.route_share >= kLeastRouteShare && options.route_share <= 1)) {
@@ -118,19 +119,23 @@ void Moe::forward(const ConstMatrixView& x, const Routing& routing, const Matrix
                   const RunContext& context) const {
   if (!state_->check_call(x, routing, y, context)) return;
   if (!options().device.is_cuda() && state_->deferral->applies_to(x.rows)) {
-    return state_->deferral->run(*state_->packed, x, routing, y, context, [](int64_t) {});
+    return state_->deferral->run(*state_->packed, x, routing, y, context, true, [](int64_t) {});
   }
   state_->packed->forward(x, routing, y, context);
 }
 
-void Moe::submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
-                 const RunContext& context) const {
-  if (state_->hybrid == nullptr) return forward(x, routing, y, context);
-  if (state_->check_call(x, routing, y, context)) state_->hybrid->submit(x, routing, y, context);
+uint64_t Moe::submit(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
+                     const RunContext& context) const {
+  if (state_->hybrid != nullptr && state_->check_call(x, routing, y, context)) {
+    return state_->hybrid->submit(x, routing, y, context);
+  }
+  forward(x, routing, y, context);
+  return kNothingToCollect;
 }
 
-void Moe::collect(Stream stream) const {
-  if (state_->hybrid != nullptr) state_->hybrid->collect(stream);
+void Moe::collect(uint64_t ticket, Stream stream) const {
+  if (state_->hybrid != nullptr && ticket != kNothingToCollect)
+    state_->hybrid->collect(ticket, stream);
 }
 
 void Moe::check() const {

@@ -28,8 +28,8 @@ class QueuedCall {
   cudaStream_t stream() const { return stream_; }
   MatrixView input() const { return x_.output(); }
 
-  void submit() const {
-    layer_.submit(x_.view(), {ids_.view(), weights_.view()}, y_.output(), context());
+  uint64_t submit() const {
+    return layer_.submit(x_.view(), {ids_.view(), weights_.view()}, y_.output(), context());
   }
   void forward() const {
     layer_.forward(x_.view(), {ids_.view(), weights_.view()}, y_.output(), context());

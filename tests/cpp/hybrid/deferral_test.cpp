@@ -20,11 +20,11 @@ class Deferring : public OnEachPath {
   }
 
   /// The worst layer's error in one step through them all.
-  double step(int64_t tokens, int64_t deferred) {
+  double step(int64_t tokens, int64_t deferred, DType dtype = DType::BF16) {
     DeferredChain chain;
     double worst = 0;
     for (size_t layer = 0; layer < layers.size(); ++layer) {
-      const Matrix x = random_input(dice, DType::BF16, tokens, 256);
+      const Matrix x = random_input(dice, dtype, tokens, 256);
       const Routes routes = random_routes(dice, tokens, 4, 8);
       const auto expected =
           chain.next(experts[layer], x, routes, layer + 1 < layers.size() ? deferred : 0, on_gpu);
@@ -58,6 +58,14 @@ TEST_P(Deferring, LightRoutesJoinTheNextLayerAndTheLastKeepsItsOwn) {
 TEST_P(Deferring, PromptsDeferNothing) {
   link(2);
   EXPECT_LT(step(33, 0), kWideMoeTolerance);
+  // On the CPU, and in two passes that would each be short enough.
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    layers[layer] =
+        moe_of(experts[layer], {.hybrid = {.gpu_experts = on_gpu, .stream_from_tokens = 99}});
+  }
+  link(2);
+  for (const int64_t tokens : {56, 63, 64})
+    EXPECT_LT(step(tokens, 0, DType::F32), kWideMoeTolerance);
 }
 
 TEST_P(Deferring, AnAbandonedStepLeavesNoTrace) {

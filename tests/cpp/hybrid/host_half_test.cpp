@@ -15,21 +15,22 @@ namespace {
 class Mailroom {
  public:
   static constexpr int64_t kHidden = 132;
+  static constexpr int64_t kCapacity = 1 << 18;
 
   Mailroom(std::span<const Expert> experts, const HybridOptions& options)
       : half("experts",
              cpu::experts_over(cpu::choose_kernels(),
                                cpu::pack_weights(cpu::unpacked_weights(experts), {}), {}),
-             kHidden, box(), hybrid::Dispatcher::shared(options),
+             kHidden, {box(), kCapacity}, hybrid::Dispatcher::shared(options),
              std::make_shared<hybrid::Deferral>()) {}
 
   Matrix call(const Matrix& x, const Routes& routes) {
-    const hybrid::Letter letter(x.rows, routes.top_k(), kHidden, x.dtype);
+    const hybrid::Letter letter(kCapacity, x.rows, routes.top_k(), kHidden, x.dtype);
     std::memcpy(box() + letter.ids, routes.ids.bytes.data(), routes.ids.bytes.size());
     std::memcpy(box() + letter.weights, routes.weights.bytes.data(), routes.weights.bytes.size());
     std::memcpy(box() + letter.inputs, x.bytes.data(), x.bytes.size());
     const hybrid::Request request{++number_, static_cast<uint16_t>(x.rows),
-                                  static_cast<uint8_t>(routes.top_k()), x.dtype};
+                                  static_cast<uint8_t>(routes.top_k()), false, x.dtype};
     std::atomic_ref(mailboxes_[0].request) = bits_as<uint64_t>(request);
     while (std::atomic_ref(mailboxes_[0].answered) != number_) std::this_thread::yield();
     Matrix y(letter.answer_type, x.rows, kHidden, letter.row_stride - kHidden);
@@ -40,7 +41,7 @@ class Mailroom {
  private:
   std::byte* box() { return reinterpret_cast<std::byte*>(mailboxes_.data()); }
 
-  std::vector<hybrid::Mailbox> mailboxes_{1024};
+  std::vector<hybrid::Mailbox> mailboxes_{kCapacity / sizeof(hybrid::Mailbox)};
   uint32_t number_ = 0;
 
  public:
@@ -98,10 +99,12 @@ TEST(Letter, HoldsTheTokensThatItPromises) {
     const int64_t bytes = dice.roll(1 << 17, 1 << 25);
     const int64_t tokens = hybrid::Letter::tokens_within(bytes, top_k, hidden, dtype);
     EXPECT_GE(tokens, 1);
-    EXPECT_LE(hybrid::Letter(tokens, top_k, hidden, dtype).end, bytes);
-    EXPECT_GE(
-        hybrid::Letter::tokens_within(hybrid::Letter::bytes_for(32, hidden), top_k, hidden, dtype),
-        32);
+    const hybrid::Letter letter(bytes, tokens, top_k, hidden, dtype);
+    EXPECT_LE(letter.inputs + tokens * letter.row_stride * size_of(dtype), letter.answers);
+    EXPECT_LE(letter.end, bytes);
+    EXPECT_GE(hybrid::Letter::tokens_within(hybrid::Letter::capacity_for(32, hidden), top_k, hidden,
+                                            dtype),
+              32);
   }
 }
 

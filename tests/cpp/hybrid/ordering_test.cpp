@@ -41,12 +41,17 @@ TEST_P(Ordering, ACallReturnsWhileTheCpuIsStillAtWork) {
 TEST_P(Ordering, TheInputIsFreeAfterSubmitAndAnAbandonedCallDoesNoHarm) {
   const Moe layer = layer_with();
   const Matrix expected = run(layer, x, routes);
-  const QueuedCall abandoned(layer, random_input(dice, DType::BF16, 20, 1024), routes);
-  abandoned.submit();
+  const QueuedCall abandoned(layer, x.some_rows({0, 1}), routes.of({0, 1}));
   const QueuedCall call(layer, x, routes);
-  call.submit();
+  executor->stalls = true;  // So the first is answered after the second has been sent.
+  const uint64_t void_ticket = abandoned.submit();
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  const uint64_t ticket = call.submit();
   EXPECT_EQ(cudaMemsetAsync(call.input().data, 0, x.bytes.size(), call.stream()), cudaSuccess);
-  layer.collect(call.stream());
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  executor->stalls = false;
+  EXPECT_ERROR(layer.collect(void_ticket, abandoned.stream()), "displaced by a later one");
+  layer.collect(ticket, call.stream());
   EXPECT_TRUE(call.result().bytes == expected.bytes);
   layer.check();
 }

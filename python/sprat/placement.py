@@ -91,7 +91,9 @@ def ids_of(gpu_experts: int | list[int] | list[bool], experts: int) -> list[int]
         return [expert for expert, is_on_gpu in enumerate(gpu_experts) if is_on_gpu]
     if strays := [expert for expert in gpu_experts if not 0 <= expert < experts]:
         raise Error(f"gpu_experts lists {strays[0]}, needed numbers from 0 to {experts - 1}")
-    return sorted(set(gpu_experts))
+    if len(set(gpu_experts)) < len(gpu_experts):
+        raise Error("gpu_experts lists an expert twice; a mask needs truth values, not 0 and 1")
+    return sorted(gpu_experts)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -5,11 +5,15 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import sprat
 import tiny_models
 from sprat import placement, reference
 from sprat.cli import main
+from sprat.hosts.transformers import memory
+from sprat.hosts.transformers.host_experts import find_experts
+from sprat.hosts.transformers.hybrid import HybridPlan
 from support import moe_inputs, random_experts, relative_error
 from tiny_models import TOKENS
 
@@ -21,7 +25,7 @@ from tiny_models import TOKENS
         (2, [0, 1]),
         (99, [0, 1, 2, 3]),
         (np.int64(1), [0]),
-        ([3, 1, 3], [1, 3]),
+        ([3, 1], [1, 3]),
         ([], []),
         (range(1, 3), [1, 2]),
         (torch.tensor([2]), [2]),
@@ -44,6 +48,7 @@ def test_a_count_ids_or_a_mask_name_the_experts(given, ids):
     [
         *((bad, "needed a count") for bad in (-1, True, 0.5, "half", "", "1.5", [1, True], [[1]])),
         ([4], "lists 4, needed numbers from 0 to 3"),
+        (torch.tensor([0, 0, 1, 1], dtype=torch.uint8), "a mask needs truth values"),
         ([True, False], "a mask of 2, needed one of 4"),
         (1, "the device is the CPU"),
     ],
@@ -106,3 +111,38 @@ def test_a_model_defers_in_every_layer_but_the_last(device, tmp_path):
     assert not calls[0][1].any()
     assert relative_error(calls[1][1], own[0]) <= 1e-5
     assert relative_error(calls[2][1], own[1] + own[2]) <= 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.parametrize("kind", tiny_models.MOE_CONFIGS)
+def test_the_cache_estimate_is_what_the_model_caches(kind):
+    model = tiny_models.build(kind)
+    cache = transformers.DynamicCache(config=model.config)
+    model(TOKENS, past_key_values=cache)
+    layers = [layer.keys.numel() + layer.values.numel() for layer in cache.layers]
+    assert memory.cached_values(model, 9, 9) == sum(layers) + max(layers)
+
+
+def test_eager_attention_gets_room_for_its_scores():
+    model = tiny_models.build("gpt_oss")
+    assert memory.activation_values(model, 4096) > 3 * model.config.num_attention_heads * 4096**2
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "deepseek_v4", "nemotron_h"])
+def test_unusual_architectures_are_estimated_and_cannot_defer(model_type):
+    changes = {
+        "gemma4_text": {
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 64,
+        },
+        "nemotron_h": {"moe_latent_size": 64},
+    }
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(model_type, **changes.get(model_type, {}))
+        skeleton = transformers.AutoModelForCausalLM.from_config(config)
+    assert memory.cached_values(skeleton, 100, 200) > 0
+    assert memory.activation_values(skeleton, 100) > 0
+    with pytest.raises(sprat.Error, match="cannot defer experts"):
+        HybridPlan(skeleton, find_experts(skeleton), torch.device("cpu"), None, None, None, 1)

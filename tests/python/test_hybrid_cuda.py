@@ -117,6 +117,8 @@ def test_a_model_that_does_not_fit_says_so_and_runs(tmp_path, monkeypatch, caplo
     assert 0 < count < 32
     assert f"too large for cuda:0, so {count} of each layer's 32 experts" in caplog.text
     assert model(TOKENS.cuda()).logits.isfinite().all()
+    with pytest.raises(sprat.Error, match="even with every expert on the CPU"):
+        sprat.load(tmp_path, device="cuda", max_context=10**6)
 
 
 def test_the_command_places_and_rebalances(tmp_path, capsys):

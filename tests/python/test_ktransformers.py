@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 import sprat
 from sprat import reference
+from sprat.cli import main
 from sprat.hosts.ktransformers import KTMoEWrapper
 from support import (
     checkpoint_folders,
@@ -34,8 +35,13 @@ def without(ids, slots):
     return ids.masked_fill(torch.isin(ids, torch.tensor(slots, device=ids.device)), -1)
 
 
-@pytest.mark.parametrize("folder", checkpoint_folders(lambda f: has_experts(f) and is_whole(f)))
-def test_a_quantized_checkpoint_runs_as_stored(device, folder):
+@pytest.mark.parametrize(
+    "folder", [None, *checkpoint_folders(lambda f: has_experts(f) and is_whole(f))]
+)
+def test_a_quantized_checkpoint_runs_as_stored(device, saved, tmp_path, folder):
+    if folder is None:
+        folder = tmp_path / "fp8"
+        assert main(["quantize", str(saved("qwen3_moe")), str(folder), "--scheme", "fp8"]) == 0
     experts = experts_of(folder)
     count, (width, hidden) = len(experts["up"]), experts["up"][0].shape
     wrapper = KTMoEWrapper(0, count, 2, hidden, width, None, 2, 1, str(folder), 512, device=device)
@@ -145,7 +151,8 @@ def test_a_failed_reload_leaves_the_old_weights(saved):
         ({"method": "LLAMAFILE"}, "does not read GGUF.*original safetensors checkpoint"),
         ({"method": "INT3"}, "unknown method"),
         ({"method": "FP8"}, "is unquantized, but the method FP8"),
-        ({"mode": "sft"}, "inference only"),
+        ({"mode": "sft", "lora_rank": 8}, "inference only"),
+        ({"num_gpu": 2}, "no argument num_gpu"),
         ({"cpu_save": True}, "converted files"),
         ({"moe_intermediate_size": 64}, r"found the shape \[96, 128\]"),
         ({"max_deferred_experts_per_token": 3}, "needed 0 to 2"),

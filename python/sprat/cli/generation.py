@@ -40,6 +40,7 @@ def generate(options: argparse.Namespace) -> None:
     prompt = _encode(tokenizer, options.prompt, is_chat)
     new_tokens = int(min(options.max_tokens, _room_after(prompt, loader.skeleton)))
     loader.hybrid.max_context = max(options.max_context or 0, len(prompt) + new_tokens)
+    loader.hybrid.max_prompt = len(prompt)
     model = load_model(loader)
 
     settings: dict[str, Any] = {

@@ -40,6 +40,18 @@ _STORED = (
     "NVFP4",
     "MXFP8",
 )
+#: kt-kernel takes these too, and ignores them in inference.
+_FINE_TUNING = frozenset(
+    (
+        "lora_rank",
+        "lora_alpha",
+        "lora_dropout",
+        "max_cache_depth",
+        "group_size",
+        "zero_point",
+        "full_weight_grad",
+    )
+)
 _PLAIN = ("bf16", "fp16", "fp32")
 _INSTEAD = (
     "pass the model's original safetensors checkpoint as weight_path (--kt-weight-path); it runs "
@@ -82,9 +94,12 @@ class KTMoEWrapper:
         swiglu_limit: float = 0.0,
         swiglu_alpha: float = 0.0,
         device: devices.DeviceLike | None = None,
+        **fine_tuning: object,
     ) -> None:
         self.method = str(method).upper()
         _check_supported(self.method, mode, cpu_save, weight_path)
+        if unknown := fine_tuning.keys() - _FINE_TUNING:
+            raise Error(f"KTMoEWrapper has no argument {min(unknown)}")
         self.layer_idx, self.num_experts = layer_idx, num_experts
         self.num_experts_per_tok = num_experts_per_tok
         self.hidden_size, self.moe_intermediate_size = hidden_size, moe_intermediate_size

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from transformers import PreTrainedModel
 
 from sprat import placement
 from sprat.errors import Error, explained
+from sprat.hosts.transformers import memory
 from sprat.hosts.transformers.host_experts import HostExperts
-from sprat.linear import Linear
 from sprat.moe import Moe
 
 _log = logging.getLogger("sprat")
@@ -21,9 +22,13 @@ _log = logging.getLogger("sprat")
 ModelGpuExperts = placement.GpuExperts | Mapping[str, placement.GpuExperts]
 
 #: Modules that stand between a block's experts and the residual stream, or scale what it adds.
-_AFTER_EXPERTS = ("post_feedforward_layernorm", "post_mlp_layernorm", "post_moe_norm")
-#: How many tensors of the widest kind a prompt has alive at once, with norms working in float32.
-_LIVE_ACTIVATIONS = 8
+_AFTER_EXPERTS = re.compile(
+    r"post_(feedforward|mlp|moe)_\w*norm|_hc$|hyper_connection|residual_(scale|gate|add)"
+)
+#: Eager attention's scores grow with the square of a prompt, so it gets room for less by default.
+_EAGER_CONTEXT = 2048
+#: Unless it is asked otherwise, a model that has room for this much stays on the GPU whole.
+_LEAST_CONTEXT = 512
 _ROUTE_COUNTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
@@ -40,12 +45,12 @@ class HybridPlan:
         cpu_threads: int | None,
         deferred: int | None,
     ) -> None:
-        self._config = skeleton.config.get_text_config()
-        self._experts, self._device = experts, device
+        self._skeleton, self._experts, self._device = skeleton, experts, device
         self._threads = _count("cpu_threads", cpu_threads, 1)
         self._deferred = _count("max_deferred_experts_per_token", deferred, 0)
-        #: The tokens for which `auto` leaves room.
+        #: The tokens for which `auto` leaves room, and how many of them may come at once.
         self.max_context = _count("max_context", max_context, 1)
+        self.max_prompt: int | None = None
         self._was_asked = gpu_experts is not None
         self._ids = None if gpu_experts is None else self._listed(gpu_experts)
         if self._deferred:
@@ -59,22 +64,56 @@ class HybridPlan:
         self, model: PreTrainedModel, sizes: list[placement.LayerSize], has_fp8_cache: bool
     ) -> None:
         """Chooses the counts, once the linear layers have taken their part of the GPU."""
-        longest = (
-            getattr(self._config, "max_position_embeddings", None) or placement.DEFAULT_CONTEXT
-        )
-        tokens = self.max_context or min(longest, placement.DEFAULT_CONTEXT)
-        cache = _cache_values(self._config, tokens) * (1 if has_fp8_cache else model.dtype.itemsize)
-        reserved = _bytes_to_move(model) + cache + _activation_bytes(model, self._config, tokens)
-        routes = [getattr(self._config, name, None) for name in _ROUTE_COUNTS]
+        config = self._skeleton.config.get_text_config()
+        routes = [vars(config).get(name) for name in _ROUTE_COUNTS]
         top_k = next((count for count in routes if isinstance(count, int)), 8)
-        count = placement.experts_that_fit(sizes, self._device, reserved, tokens, top_k)
+        itemsize, most = model.dtype.itemsize, max(size.experts for size in sizes)
+
+        def reserve_for(context: int) -> int:
+            prompt = self.max_prompt or context
+            cache = memory.cached_values(self._skeleton, prompt, context)
+            activations = memory.activation_values(self._skeleton, prompt)
+            return (
+                memory.bytes_on_cpu(model)
+                + cache * (1 if has_fp8_cache else itemsize)
+                + activations * itemsize
+            )
+
+        def count_for(context: int) -> int:
+            prompt = self.max_prompt or context
+            return placement.experts_that_fit(
+                sizes, self._device, reserve_for(context), prompt, top_k
+            )
+
+        usual = (
+            _EAGER_CONTEXT
+            if memory.has_eager_attention(self._skeleton)
+            else placement.DEFAULT_CONTEXT
+        )
+        context = self.max_context or min(
+            usual, vars(config).get("max_position_embeddings") or usual
+        )
+        is_open = not (self._was_asked or self.max_context)
+        count = (
+            most
+            if is_open and count_for(min(context, _LEAST_CONTEXT)) == most
+            else count_for(context)
+        )
         self._ids = {path: placement.ids_of(count, e.count) for path, e in self._experts.items()}
-        if count < (most := max(size.experts for size in sizes)):
+        if (
+            count == 0
+            and (lacking := reserve_for(context) - placement.free_bytes(self._device)) > 0
+        ):
+            raise Error(
+                f"{self._device} lacks {lacking / 1e9:.1f} GB for {context} tokens, even "
+                "with every expert on the CPU; pass a smaller max_context, or use the device cpu"
+            )
+        if count < most:
             _log.log(
                 logging.INFO if self._was_asked else logging.WARNING,
                 "the model is too large for %s, so %d of each layer's %d experts go there and the "
                 "rest run on the CPU, which leaves room for %d tokens of context",
-                *(self._device, count, most, tokens),
+                *(self._device, count, most, context),
             )
 
     def options_for(self, path: str) -> dict[str, Any]:
@@ -127,41 +166,15 @@ def _count(name: str, value: int | None, least: int) -> int | None:
 
 def _check_can_defer(skeleton: PreTrainedModel, experts: dict[str, HostExperts]) -> None:
     """A late sum stands in for the real one only if both are simply added to the residual."""
-    hidden = getattr(skeleton.config.get_text_config(), "hidden_size", None)
+    hidden = skeleton.get_input_embeddings().embedding_dim
     if not experts:
         raise Error("max_deferred_experts_per_token is given, but this model has no fused experts")
     if (
         skeleton.config.is_encoder_decoder
         or any(layer.shape[1] != hidden for layer in experts.values())
-        or any(name in path for path, _ in skeleton.named_modules() for name in _AFTER_EXPERTS)
+        or any(_AFTER_EXPERTS.search(path) for path, _ in skeleton.named_modules())
     ):
         raise Error(
             f"cannot defer experts in {type(skeleton).__name__}, which does not add their output "
             "straight to one residual stream"
         )
-
-
-def _bytes_to_move(model: PreTrainedModel) -> int:
-    """Of what is still on the CPU. Stand-ins have next to no storage."""
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor.device.type == "cpu"]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def _cache_values(config: Any, tokens: int) -> int:
-    """In the keys and values of one sequence, with a layer more for the copy that growing makes."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    per_token = heads * (getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size))
-    kinds: Sequence[str] = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
-    window = min(getattr(config, "sliding_window", None) or tokens, tokens)
-    held = sum(window if "sliding" in kind else tokens for kind in kinds if "linear" not in kind)
-    return int(per_token * (held + tokens))
-
-
-def _activation_bytes(model: PreTrainedModel, config: Any, tokens: int) -> int:
-    """Of a prompt's pass through one block. The head sees only the last token."""
-    widths = [m.in_features for m in model.modules() if isinstance(m, Linear)]
-    return int(
-        _LIVE_ACTIVATIONS * tokens * max(config.hidden_size, *widths, 0) * model.dtype.itemsize
-    )

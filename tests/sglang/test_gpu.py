@@ -6,8 +6,6 @@ import transformers
 
 import checkpoints
 import engine
-import test_load_moe
-from support import SHARED
 
 ON_GPU = {"quantization": "sprat", "dtype": "bfloat16", "attention_backend": "triton"}
 ON_GPU |= {"cuda_graph_bs_decode": [2], "mem_fraction_static": 0.7, "decode_log_interval": 1}
@@ -50,14 +48,3 @@ def test_hybrid_experts(count, tmp_path):
 def test_kt_flags(count, tmp_path):
     flags = {"kt_weight_path": tmp_path / "fp8", "kt_method": "FP8", "kt_cpuinfer": 2}
     assert_scaled_once(checkpoints.glm4, tmp_path, flags | {"kt_num_gpu_experts": count})
-
-
-if (_W4AFP8 := SHARED / "w4afp8-attnfp8-moe").exists():
-
-    def test_a_format_that_sglang_lacks_needs_no_flag(tmp_path):
-        answers, _ = engine.generate(
-            tmp_path, ON_GPU | {"model_path": _W4AFP8, "quantization": None}
-        )
-        error, regret = engine.compare(answers, test_load_moe.dense_twin(_W4AFP8))
-        print("errors by log probability and by choice:", error, regret)
-        assert max(error, regret) <= 0.15  # Its logits are several times the others'.

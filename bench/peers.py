@@ -119,7 +119,7 @@ class Peers:
         weights = self._copies(
             "oneDNN", codes.nbytes, lambda: torch.ops.onednn.qlinear_prepack(codes, None)
         )
-        after = scales, zeros, None, 1.0, 0, x.dtype, "none", [], ""
+        after: Any = scales, zeros, None, 1.0, 0, x.dtype, "none", [], ""
         product = torch.ops.onednn.qlinear_pointwise.default
         return [functools.partial(product, x8, 1.0, 128, w, *after) for w in weights]
 

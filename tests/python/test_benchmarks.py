@@ -29,6 +29,7 @@ def test_linear(device, tmp_path):
     rows = checked_rows("linear.py", device, ["int4-g128", "w8a8", "fp8"], "256x512", tmp_path)
     assert "int4pack" in rows[0]["all_peers_us"]
     assert "_int_mm" in rows[3]["all_peers_us"]
+    assert device == "cuda" or "oneDNN" in rows[3]["all_peers_us"]
 
 
 def test_moe(device, tmp_path):
@@ -49,12 +50,33 @@ def test_the_peers_of_experts_compute_the_same_layer(device, monkeypatch):
         assert relative_error(found, expected) <= 2e-2
 
 
+@pytest.mark.parametrize("library", ["llama_cpp", "kt_kernel"])
+def test_optional_peers_compute_the_same_layer(library, monkeypatch):
+    pytest.importorskip(library, exc_type=ImportError)
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    ggml, kt = (importlib.import_module(name) for name in ("ggml", "kt"))
+    stacks = [(torch.randn(4, 256, 256) / 16).bfloat16() for _ in range(3)]
+    x, (weights, ids) = torch.randn(5, 256).bfloat16(), torch.rand(5, 4).topk(2)
+    if library == "llama_cpp":
+        packed = [ggml.Matrices(ggml.quantize(stack, "q4_0"), "q4_0", 256) for stack in stacks]
+        graph = ggml.moe(packed, x, ids, weights)
+        graph()
+        found = graph.result()
+    else:
+        found = torch.empty_like(x)
+        kt.Layer("RAWINT4", stacks, (4, 2, 5)).forward(x, ids, weights, found)()
+    experts = dict(zip(("gate", "up", "down"), stacks, strict=True))
+    # Three products of weights rounded to 4 bits.
+    assert relative_error(found, reference.moe(x, ids, weights, **experts)) <= 0.25
+
+
 def test_model(device):
     result = run_python(
         ROOT / "bench/model.py", "--device", device, "--shape", "tiny", "--tokens", 3
     )
     assert result.returncode == 0, result.stderr
     assert "sprat int4-g128" in result.stdout
+    assert device == "cuda" or "output head" in result.stdout
 
 
 def test_perplexity(saved, tmp_path):

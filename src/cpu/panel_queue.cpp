@@ -42,7 +42,9 @@ std::optional<Stretch> PanelQueue::claim(int lane) {
     bool is_last = false;
     const Range items = own.items.claim_front([&](Range rest) {
       stretch = locate(rest.begin);
-      const int64_t count = std::min({work_.most_claimed, half_of(rest), stretch.panels.size()});
+      const int64_t count =
+          std::min({work_.most_claimed, rest.size() - rest.size() / work_.left_divisor,
+                    stretch.panels.size()});
       is_last = count == rest.size();
       return count;
     });

@@ -23,6 +23,8 @@ struct PanelWork {
   int64_t panels = 0;  ///< Of each pass.
   /// The most that a thread claims at once. Nobody can help with those, but each claim has a cost.
   int64_t most_claimed = 1;
+  /// A claim also leaves 1 / this of the thread's lane, rounded down, for others to take.
+  int64_t left_divisor = 2;
 };
 
 /// Adjacent panels of one pass.

@@ -29,8 +29,9 @@ Records records_of(const TokenChunk& chunk, const Block& block, const Method& me
 }
 
 /// How many parts to cut the tokens into. Each reads the weights again, so there are several only
-/// if threads would have no panel, or if the parts still have enough to do meanwhile.
+/// if threads would have no panel, or unequal shares while parts still have enough to do meanwhile.
 int64_t token_parts(const TokenChunk& chunk, int64_t panels, int64_t threads) {
+  if (panels % threads == 0) return 1;
   const int64_t average_block =
       std::ssize(chunk.sorted.routes) / std::max<int64_t>(std::ssize(chunk.sorted.blocks), 1);
   const int64_t balanced = std::min(ceil_div(kItemsPerThread * threads, panels),
@@ -98,10 +99,13 @@ void clear_sums(const TokenChunk& chunk, int64_t panel, Range tokens) {
   std::fill_n(sums_of(chunk, panel, tokens.begin), tokens.size() * kPanelRows, 0.0F);
 }
 
-/// A pass is a part of the tokens. A claim of many panels reads each block's records only once.
+/// A pass is a part of the tokens. Each claim reads the records of all blocks, which outweigh a
+/// panel's weights, so a thread claims most of its lane at once.
 void sum_in_place(const TokenChunk& chunk, int64_t panels, int64_t threads, const MatrixView& y) {
   const int64_t parts = token_parts(chunk, panels, threads);
-  share_panels(chunk.executor, threads, {parts, panels, panels}, [&](const Stretch& stretch) {
+  const PanelWork work{
+      .passes = parts, .panels = panels, .most_claimed = panels, .left_divisor = 4};
+  share_panels(chunk.executor, threads, work, [&](const Stretch& stretch) {
     const auto [begin, end] = stretch.panels;
     const Range tokens = share_of(chunk.tokens.size(), parts, stretch.pass);
     for (int64_t panel = begin; panel < end; ++panel) clear_sums(chunk, panel, tokens);

@@ -33,7 +33,7 @@ TEST(PanelQueue, GivesOutEachPanelOnceWhoeverAsks) {
   for (int seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const cpu::PanelWork work{dice.roll(1, 9), dice.roll(1, 40), dice.roll(1, 9)};
+    const cpu::PanelWork work{dice.roll(1, 9), dice.roll(1, 40), dice.roll(1, 9), dice.roll(2, 5)};
     const int threads = dice.roll(1, 12);
     const int nodes = dice.roll(1, 5);
     cpu::PanelQueue queue(work, threads, nodes);

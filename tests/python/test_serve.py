@@ -12,7 +12,7 @@ import pytest
 import transformers
 
 import sprat
-from test_cli import continuation, in_process, talker  # noqa: F401 (fixtures)
+from test_cli import continuation, talker  # noqa: F401 (a fixture)
 
 
 def free_port():
@@ -59,7 +59,7 @@ def test_mistakes_get_one_message_before_the_model_loads(in_process, talker, tmp
 
 
 @pytest.mark.slow
-def test_the_doctor_fails_for_a_host_that_sprat_cannot_use(in_process, tmp_path, monkeypatch):  # noqa: F811
+def test_the_doctor_fails_for_a_host_that_sprat_cannot_use(in_process, tmp_path, monkeypatch):
     files = {
         "sglang-0.4.0.dist-info/METADATA": "Name: sglang\nVersion: 0.4.0\n",
         "sglang/__init__.py": "",

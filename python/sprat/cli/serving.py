@@ -60,4 +60,11 @@ def serve(options: argparse.Namespace) -> None:
     _SpratModels.options = options
     setattr(model_manager, _LOADER, _SpratModels)
     with explained(f"cannot serve {options.model}"):
-        Serve(options.model, host=options.host, port=options.port, log_level="warning")
+        try:
+            Serve(options.model, host=options.host, port=options.port, log_level="warning")
+        except RuntimeError as error:
+            # This is how the model's process passes an error on.
+            name, _, message = str(error).partition(": ")
+            if name == Error.__name__:
+                raise Error(message) from None
+            raise

@@ -1,5 +1,6 @@
 sprat_component(tools
   applied_values.cpp
+  bf16_pieces.cpp
   companion_files.cpp
   inspect.cpp
   inventory.cpp
@@ -10,6 +11,7 @@ sprat_component(tools
   pacer.cpp
   pieces.cpp
   quantize_model.cpp
+  quantized_pieces.cpp
   scheme_plan.cpp
   staged_folder.cpp
   verify.cpp

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <set>
 #include <system_error>
 
 #include "checkpoint/dialect.h"
@@ -29,30 +30,38 @@ bool is_companion(const std::string& name) {
          std::ranges::none_of(checkpoint::dialects(), is_settings_of);
 }
 
-fs::path real_folder_of(const fs::path& path) {
+fs::path real_path_of(const fs::path& path) {
   std::error_code ignored;
-  return fs::weakly_canonical(path, ignored).parent_path();
+  return fs::weakly_canonical(path, ignored);
 }
 
-/// A hub cache keeps all of a model's files in one folder of blobs.
-void check_is_the_models(const checkpoint::Folder& folder, const std::string& name) {
-  const fs::path home = real_folder_of(folder.path() / name);
-  std::error_code ignored;
-  const fs::path model = fs::weakly_canonical(folder.path(), ignored);
-  if (home == model || fs::equivalent(home, model / "../../blobs", ignored) ||
-      home == real_folder_of(folder.path() / "config.json")) {
-    return;
+fs::path real_folder_of(const fs::path& path) { return real_path_of(path).parent_path(); }
+
+/// The folder itself, a hub cache's blobs, and wherever the weights really are.
+std::set<fs::path> homes_of(const checkpoint::Folder& folder, const Inventory& model) {
+  std::set homes{real_path_of(folder.path())};
+  if (real_path_of(folder.path()).parent_path().filename() == "snapshots") {
+    homes.insert(real_path_of(folder.path() / "../../blobs"));
   }
+  for (const checkpoint::MappedFile* shard : model.mappings)
+    homes.insert(real_folder_of(shard->path()));
+  return homes;
+}
+
+void check_is_the_models(const fs::path& path, const std::set<fs::path>& homes) {
+  if (homes.contains(real_folder_of(path))) return;
   fail(
       "{}: this links to a file in {}, away from the model's own; put a copy in its place if it "
       "belongs to the model",
-      (folder.path() / name).string(), home.string());
+      path.string(), real_folder_of(path).string());
 }
 
 }  // namespace
 
 std::vector<std::pair<std::string, checkpoint::File>> companion_files(
-    const checkpoint::Folder& folder) {
+    const checkpoint::Folder& folder, const Inventory& model) {
+  const std::set<fs::path> homes = homes_of(folder, model);
+  check_is_the_models(folder.path() / "config.json", homes);
   std::vector<std::pair<std::string, checkpoint::File>> files;
   for (const std::string& name : folder.names()) {
     std::error_code ignored;
@@ -61,7 +70,7 @@ std::vector<std::pair<std::string, checkpoint::File>> companion_files(
     // A package's __init__.py is rightly empty.
     files.emplace_back(name,
                        fs::file_size(path, ignored) == 0 ? checkpoint::File{} : folder.open(name));
-    check_is_the_models(folder, name);
+    check_is_the_models(path, homes);
   }
   return files;
 }

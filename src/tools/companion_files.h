@@ -3,14 +3,14 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/folder.h"
+#include "tools/inventory.h"
 
 namespace sprat::tools {
 
 /// The files that go with a model whatever its weights are: its tokenizer, generation settings,
-/// chat templates, code and licence. Throws for one that is damaged, and for a link to a file that
-/// is not the model's, since a copy of that could be published unnoticed.
+/// chat templates, code and licence. Throws for one that is damaged, and if one or config.json
+/// links to a file away from the model's own, whose copy could be published unnoticed.
 std::vector<std::pair<std::string, checkpoint::File>> companion_files(
-    const checkpoint::Folder& folder);
+    const checkpoint::Folder& folder, const Inventory& model);
 
 }  // namespace sprat::tools

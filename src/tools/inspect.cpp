@@ -160,11 +160,7 @@ class Inspector {
 
   void add_experts(const ExpertMatrices& layer) {
     std::vector<size_t> members;
-    for (const auto& expert : layer.experts) {
-      for (const Matrix& matrix : expert) {
-        if (!matrix.name.empty()) members.push_back(groups_.add(matrix));
-      }
-    }
+    for (const Matrix* matrix : layer.matrices()) members.push_back(groups_.add(*matrix));
     faults_.attempt([&] {
       const Activation activation = checkpoint::check_expert_layer(*model_.catalog, layer.prefix);
       auto known = expert_previews_.find(members);

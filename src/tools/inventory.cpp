@@ -74,6 +74,16 @@ void sort_out_tensors(Inventory& model, Faults faults) {
 
 }  // namespace
 
+std::vector<const Matrix*> ExpertMatrices::matrices() const {
+  std::vector<const Matrix*> stored;
+  for (const auto& expert : experts) {
+    for (const Matrix& matrix : expert) {
+      if (!matrix.name.empty()) stored.push_back(&matrix);
+    }
+  }
+  return stored;
+}
+
 void Inventory::read(const checkpoint::Folder& folder, Faults faults) {
   config_files = checkpoint::ConfigFiles::read(folder);
   checkpoint::Recognition recognition = recognize(config_files);

@@ -26,6 +26,9 @@ struct Matrix {
 };
 
 struct ExpertMatrices {
+  /// Those that are stored.
+  std::vector<const Matrix*> matrices() const;
+
   std::string prefix;
   /// Gate, up and down of each expert. One that is not stored has no name.
   std::vector<std::array<Matrix, 3>> experts;
@@ -49,11 +52,7 @@ struct Inventory {
   void for_each_matrix(const Visitor& visit) const {
     for (const Matrix& matrix : linears) visit(matrix);
     for (const ExpertMatrices& layer : expert_layers) {
-      for (const auto& expert : layer.experts) {
-        for (const Matrix& matrix : expert) {
-          if (!matrix.name.empty()) visit(matrix);
-        }
-      }
+      for (const Matrix* matrix : layer.matrices()) visit(*matrix);
     }
   }
 

@@ -10,6 +10,9 @@
 
 namespace sprat::tools {
 
+/// A step for bands of a matrix, at which transposed codes are read fastest.
+inline constexpr int64_t kLeastBandRows = 32;
+
 /// Counts the stored bytes that a tool has read. Every few megabytes it reports progress and takes
 /// the files' pages out of memory, so that a model of any size needs the same.
 class Pacer {

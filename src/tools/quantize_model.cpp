@@ -94,7 +94,7 @@ QuantizeReport quantize_model(const std::filesystem::path& folder, const std::fi
   const tools::SchemePlan plan(model, options);
   const std::vector<tools::Piece> pieces = plan_pieces(model, plan);
   const std::vector<tools::Shard> shards = tools::deal_to_shards(pieces, options.shard_bytes);
-  const auto companions = tools::companion_files(source);
+  const auto companions = tools::companion_files(source, model);
   const std::string config = output_config(model, plan);
 
   QuantizeReport report{plan.counts(), {}, model.bytes};

@@ -9,9 +9,6 @@
 namespace sprat::tools {
 namespace {
 
-/// Transposed codes are read fastest in bands of this many rows.
-constexpr int64_t kComparedRows = 32;
-
 double relative(double distance, double norm) {
   return distance <= 0 ? 0 : std::sqrt(distance / norm);
 }
@@ -71,7 +68,7 @@ WeightError weight_error(const AppliedMatrix& found, const AppliedMatrix& origin
   }
   std::mutex adding;
   Sums total(columns);
-  pacer.for_each_band(rows, kComparedRows, original.weight.nbytes(), [&](Range band) {
+  pacer.for_each_band(rows, kLeastBandRows, original.weight.nbytes(), [&](Range band) {
     const std::vector<float> a = found.read(band);
     const std::vector<float> b = original.read(band);
     Sums sums(columns);
@@ -90,7 +87,7 @@ WeightError weight_error(const AppliedMatrix& found, const AppliedMatrix& origin
   std::ranges::transform(total.ab, total.aa, factors.begin(),
                          [](double ab, double aa) { return ab > 0 ? ab / aa : 0; });
   double left = 0;
-  pacer.for_each_band(rows, kComparedRows, original.weight.nbytes(), [&](Range band) {
+  pacer.for_each_band(rows, kLeastBandRows, original.weight.nbytes(), [&](Range band) {
     const std::vector<float> a = found.read(band);
     const std::vector<float> b = original.read(band);
     double distance = 0;

@@ -122,9 +122,8 @@ std::vector<std::vector<int>> Nodes::spread(int threads) const {
   std::vector<std::vector<int>> places;
   for (int thread = 0; thread < threads; ++thread) {
     const int node = index_of(cores_[thread * cores_.size() / threads]);
-    const auto own =
-        std::ranges::equal_range(cores_, node, {}, [&](int core) { return index_of(core); });
-    places.emplace_back(own.begin(), own.end());
+    std::ranges::copy_if(cores_, std::back_inserter(places.emplace_back()),
+                         [&](int core) { return index_of(core) == node; });
   }
   return places;
 }

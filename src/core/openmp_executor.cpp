@@ -20,6 +20,7 @@
 #include "core/stall_meter.h"
 #include "core/team.h"
 #include "sprat/executor.h"
+#include "sprat/thread_pool.h"
 
 namespace sprat {
 namespace {
@@ -210,7 +211,12 @@ class OpenMpExecutor final : public Executor {
 }  // namespace
 
 Executor& openmp_executor() {
+#ifdef __SANITIZE_THREAD__
+  // ThreadSanitizer cannot see libgomp's barriers, and would take every task for a race.
+  static ThreadPool executor({.threads = 3});
+#else
   static OpenMpExecutor executor;
+#endif
   return executor;
 }
 

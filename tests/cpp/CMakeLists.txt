@@ -1,12 +1,13 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(SPRAT_SIMD AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_library(amx_model STATIC support/amx_model.cpp)
   get_source_file_property(flags ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512_bf16.cpp
     TARGET_DIRECTORY sprat_cpu COMPILE_OPTIONS)
   target_compile_options(amx_model PRIVATE ${flags})
   target_link_libraries(amx_model PRIVATE sprat_internal)
+  target_compile_definitions(amx_model INTERFACE SPRAT_AMX_MODEL)
   link_libraries(amx_model)
 endif()
 

@@ -1,7 +1,8 @@
 """Runs the examples of the README and docs/, and builds examples/ against an installed library.
 
 They run in a folder where each model that they name is a tiny one, and on the CPU if there is no
-GPU. A block after a line `<!-- not run: the reason -->` is left out.
+GPU. A block after a line `<!-- not run: the reason -->` is left out, and so is Python that
+places experts on a GPU that is not there.
 """
 
 import os
@@ -27,7 +28,12 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 def examples(page, language):
     found = re.findall(rf"(<!-- not run.*-->\n+)?```{language}\n((?s:.*?))```", page.read_text())
-    return [code for reason, code in found if not reason]
+    can_be_hybrid = "cuda" in DEVICES or language == "sh"
+    return [
+        code
+        for reason, code in found
+        if not reason and (can_be_hybrid or "gpu_experts" not in code)
+    ]
 
 
 def commands(page):

@@ -14,7 +14,7 @@ void add_modelled_amx_kernels(cpu::KernelSet& set);
 class AmxWhereMissing {
  public:
   explicit AmxWhereMissing([[maybe_unused]] bool wanted) {
-#ifdef __x86_64__
+#ifdef SPRAT_AMX_MODEL
     if (!wanted || kernel_path(Device::cpu()) != "avx512" ||
         !__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) {
       return;

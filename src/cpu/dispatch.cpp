@@ -126,7 +126,8 @@ const KernelSet& choose_kernels() {
   // AMX enlarges every signal frame, so a process under a lower cap never asks for it.
   const KernelSet* best = &sets.front();
   for (const KernelSet& set : sets) {
-    if (rank_of(set.name) <= rank_of(cap) && (set.name != kCaps.back() || may_use_amx())) best = &set;
+    if (rank_of(set.name) <= rank_of(cap) && (set.name != kCaps.back() || may_use_amx()))
+      best = &set;
   }
   return *best;
 }

@@ -79,8 +79,10 @@ TEST_P(CpuAccuracy, ByteSumsOfSymmetricCodesReachTheirBoundsWithoutWrapping) {
       std::vector<float> inputs(kColumns);
       for (int64_t k = 0; k < kColumns; ++k) inputs[k] = k % 4 < 2 ? first : last;
       for (const Activations mode : {Activations::Declared, Activations::Int8}) {
-        EXPECT_LT(error_of(weight, Matrix(DType::F32, kColumns, inputs), {.activations = mode}), 1e-6)
-            << text("{} {}, inputs {} and {}, {}", to_string(code), extreme, first, last, to_string(mode));
+        EXPECT_LT(error_of(weight, Matrix(DType::F32, kColumns, inputs), {.activations = mode}),
+                  1e-6)
+            << text("{} {}, inputs {} and {}, {}", to_string(code), extreme, first, last,
+                    to_string(mode));
       }
     }
   }

@@ -117,8 +117,9 @@ TEST_P(Multipliers, AreRightAtAnyCost) {
       const Weight weight = random_weight(dice, scheme, 256, dice.roll(16, 600));
       const Matrix x = random_input(dice, DType::BF16, dice.pick({1, 5, 8, 40}), weight.columns());
       const bool rounds = multiplier.operand == cpu::Operand::Int8;
-      EXPECT_LT(error_of(weight, x, {.activations = rounds ? Activations::Int8 : Activations::Auto}),
-                rounds ? kInt8Tolerance : kProductTolerance)
+      EXPECT_LT(
+          error_of(weight, x, {.activations = rounds ? Activations::Int8 : Activations::Auto}),
+          rounds ? kInt8Tolerance : kProductTolerance)
           << to_string(scheme) << ", seed " << seed;
     }
     multiplier.cost = cost;

@@ -194,6 +194,17 @@ def test_options_are_refused_by_name(kimi_k3, arguments):
         load(kimi_k3[0], **arguments)
 
 
+def test_packing_takes_the_ranks_cores_and_gives_them_back(kimi_k3):
+    before, seen = torch.get_num_threads(), []
+    with (
+        mock.patch("sprat.hosts.sglang.loader.threads_of_rank", return_value=before + 1),
+        mock.patch("sprat.hosts.sglang.weights.pack") as pack,
+    ):
+        pack.side_effect = lambda *arguments: seen.append(torch.get_num_threads())
+        load(kimi_k3[0])
+    assert (seen, torch.get_num_threads()) == ([before + 1], before)
+
+
 def test_updates_of_weights_are_refused(kimi_k3):
     reason = weight_updater._unsupported_derived_weight_cache_error(load(kimi_k3[0]))
     assert "sprat's weights are packed" in reason

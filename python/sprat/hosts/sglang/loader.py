@@ -1,6 +1,7 @@
 """SGLang's default loader, with sprat's reader in place of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get
 from sprat.checkpoint import Checkpoint
 from sprat.devices import resolve
 from sprat.errors import Error
-from sprat.hosts.engine.hybrid import Rank
+from sprat.hosts.engine.hybrid import Rank, threads_of_rank
 from sprat.hosts.engine.options import Options
 from sprat.hosts.engine.source import Source
 from sprat.hosts.sglang import METHOD, refusals, scaling, weights
@@ -48,10 +49,11 @@ class SpratLoader(DefaultModelLoader):
         if getattr(model, "secondary_weights", ()):
             raise Error(f"{type(model).__name__} loads a second checkpoint, which sprat cannot")
         source, device = self._source, torch.device(device_config.device)
+        rank = _this_rank(device)
         scaling.apply_once(model)
-        with set_default_torch_dtype(model_config.dtype):
+        with set_default_torch_dtype(model_config.dtype), _on_every_core(rank):
             self.load_weights_only(model, weights.tensors_for(model, source), device)
-            weights.pack(model, source, _this_rank(device))
+            weights.pack(model, source, rank)
             self.postprocess_weights(model, device)
         return model.eval()
 
@@ -66,6 +68,17 @@ def _this_rank(device: torch.device) -> Rank:
         free_share=1 - (schedule.mem_fraction_static or 1),
         tokens=chunk if chunk > 0 else DEFAULT_CONTEXT,
     )
+
+
+@contextmanager
+def _on_every_core(rank: Rank) -> Iterator[None]:
+    """sprat packs on torch's threads, of which SGLang leaves one to the rank of a GPU."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, threads_of_rank(rank.ranks_on_node)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _get_config(

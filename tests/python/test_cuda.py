@@ -7,6 +7,7 @@ import torch
 
 import sprat
 import tiny_models
+from sprat.hosts.transformers import graphs
 from support import moe_inputs, randn, random_experts, random_matrix, relative_error
 from tiny_models import TOKENS
 
@@ -191,3 +192,37 @@ def test_running_out_of_memory_is_an_error_that_leaves_the_process_usable():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.equal(sprat.Linear(weight, device="cuda")(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "options", "is_replayed"),
+    [
+        ("llama", {}, {}, True),
+        ("gpt2", {}, {}, True),
+        ("qwen3_moe", {}, {"gpu_experts": 2}, True),
+        ("deepseek_v3", {}, {}, True),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, False),
+    ],
+)
+def test_replayed_steps_give_the_logits_of_eager_ones(
+    tmp_path, kind, changes, options, is_replayed
+):
+    tiny_models.build(kind, **changes).save_pretrained(tmp_path)
+    model = sprat.load(tmp_path, device="cuda", **options)
+    settings = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static"}
+    settings |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(tiny_models.TOKENS.cuda(), disable_compile=True, **settings)
+    assert graphs.can_replay(model, 32)
+    graphs.install(model)
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    with torch.inference_mode():
+        vars(model).pop("_cache", None)
+        found = model.generate(tiny_models.TOKENS.cuda(), **settings)
+    assert torch.equal(torch.cat(found.logits), torch.cat(expected.logits))
+    assert len(calls) == (3 if is_replayed else 12)
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "mamba"])
+def test_caches_that_count_in_python_are_not_replayed(saved, kind):
+    assert not graphs.can_replay(sprat.load(saved(kind), device="cuda"), 32)

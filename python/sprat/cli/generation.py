@@ -14,7 +14,7 @@ from sprat.cli import terminal
 from sprat.cli.options import loader_for
 from sprat.devices import kernel_path
 from sprat.errors import Error, explained
-from sprat.hosts.transformers import LayerReport, Loader
+from sprat.hosts.transformers import LayerReport, Loader, graphs
 from sprat.moe import Moe, rebalance
 
 
@@ -61,6 +61,9 @@ def generate(options: argparse.Namespace) -> None:
         settings["do_sample"] = False
     if options.compile and loader.device.type == "cuda":
         settings["cache_implementation"] = "static"
+    elif not options.kv_cache and graphs.can_replay(model, len(prompt) + new_tokens):
+        settings["cache_implementation"] = "static"
+        graphs.install(model)
     if options.seed is not None:
         torch.manual_seed(options.seed % 2**64)
 

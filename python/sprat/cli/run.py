@@ -28,7 +28,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     group.add_argument(
         "--compile",
         action="store_true",
-        help="on a GPU, decode with a static cache and CUDA graphs: slow to start, then faster",
+        help="on a GPU, also compile the decoding step: slow to start, then faster",
     )
     group.add_argument(
         "--rebalance-every",

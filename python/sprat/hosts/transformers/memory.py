@@ -6,6 +6,8 @@ import re
 import torch
 from transformers import PreTrainedModel
 
+from sprat.hosts.transformers.graphs import LONGEST_CONTEXT
+
 #: The cached values of a token, for each output of a projection. Values are as wide as keys.
 _CACHED = {"k_proj": 2, "kv_proj": 2, "kv_a_proj_with_mqa": 1, "wk": 1}
 _CACHED |= dict.fromkeys(("qkv_proj", "query_key_value", "Wqkv"), 1)
@@ -15,6 +17,8 @@ _KEEPS_NO_CACHE = re.compile("Delta|KDA|Linear|Lightning|Vision|Audio")
 _LIVE_ACTIVATIONS = 8
 #: Eager attention holds its scores, their softmax in float32, and that in the model's type.
 _LIVE_SCORES = 4
+#: A static cache needs a mask, as truth values and as numbers.
+_LIVE_MASKS = 2
 
 
 def bytes_on_cpu(model: PreTrainedModel) -> int:
@@ -46,6 +50,7 @@ def activation_values(skeleton: PreTrainedModel, prompt: int) -> int:
     """Of a prompt's pass through one block. The head sees only the last token."""
     widest = max(m.in_features for m in skeleton.modules() if isinstance(m, torch.nn.Linear))
     values = _LIVE_ACTIVATIONS * prompt * widest
+    values += _LIVE_MASKS * min(prompt, LONGEST_CONTEXT) ** 2
     if has_eager_attention(skeleton):
         # `vars`, since a config whose layers differ refuses to give one count for all.
         heads: int = vars(skeleton.config.get_text_config()).get("num_attention_heads", 64)

@@ -196,7 +196,7 @@ def memory(shape: Shape, options: argparse.Namespace) -> None:
 
 def accuracy(shape: Shape, options: argparse.Namespace) -> None:
     inputs = [shape.inputs(tokens) for tokens in (1, 1024)]
-    counts = (0, 1, shape.count // 2, shape.count - 1, shape.count)
+    counts = [round(share * shape.count) for share in options.shares]
     worst = 0.0
     for on_gpu in counts:
         layer = shape.hybrid(on_gpu, stream_from_tokens=1024)
@@ -232,6 +232,13 @@ def main() -> None:
     parser.add_argument("--scheme", default="int4-g128", help="a list")
     parser.add_argument("--parts", default=",".join(parts), help="a list, such as %(default)s")
     parser.add_argument("--prompts", default="256,1024,4096", help="a list of token counts")
+    parser.add_argument(
+        "--shares",
+        type=float,
+        nargs="+",
+        default=[0, 0.02, 0.5, 0.98, 1],
+        help="on the GPU, for accuracy",
+    )
     parser.add_argument("--threads", type=int, default=max(torch.get_num_threads() - 1, 1))
     parser.add_argument("--rounds", type=int, default=7, help="samples per median")
     parser.add_argument("--replays", type=int, default=100_000)

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM
 
 import sprat
 from model import SHAPES, GraphDecoder, config_of
+from sprat.hosts.transformers import graphs
 
 GROUP = 128
 QUANTIZATION = {
@@ -120,22 +121,30 @@ def answer_under_cap(folder: Path, options: argparse.Namespace) -> None:
     print(f"{options.cap} GB, of which CUDA has taken {(total - free) / 1e9:.2f}")
     context = options.prompt + options.tokens
     model: Any = sprat.load(folder, device="cuda", max_context=context, cpu_threads=options.threads)
+    graphs.install(model)  # As `sprat run` does.
     prompt = torch.randint(model.config.vocab_size, (1, options.prompt), device="cuda")
     generate = functools.partial(
-        model.generate, prompt, attention_mask=torch.ones_like(prompt), do_sample=False
+        model.generate,
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        do_sample=False,
+        cache_implementation="static",
     )
-    seconds = []
-    for tokens in (1, 1, 1 + options.tokens):
-        start = time.perf_counter()
-        result = generate(max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True)
-        assert all(logits.isfinite().all() for logits in result.logits)
-        seconds.append(time.perf_counter() - start)
-        del result
+    times: list[float] = []
+
+    def note(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        assert scores.isfinite().all()
+        times.append(time.perf_counter())
+        return scores
+
+    for _ in range(2):  # The first run also sets libraries up.
+        times[:] = [time.perf_counter()]
+        generate(max_new_tokens=options.tokens, logits_processor=[note])
     peak = total - free + torch.cuda.max_memory_reserved() - ballast.nbytes
-    rate = options.tokens / (seconds[2] - seconds[1])
+    step = statistics.median(after - before for before, after in itertools.pairwise(times[1:]))
     print(
-        f"{options.prompt} tokens of prompt in {seconds[1]:.2f} s ({seconds[0]:.2f} at first), "
-        f"then {rate:.1f} tokens/s eagerly; peak {peak / 1e9:.2f} GB"
+        f"{options.prompt} tokens of prompt in {times[1] - times[0]:.2f} s, "
+        f"then {1 / step:.1f} tokens/s; peak {peak / 1e9:.2f} GB"
     )
 
 

@@ -31,8 +31,11 @@ struct Work {
         rounds(ceil_div(weight.chunks, plan.splits)) {
     const double groups = std::max(demand.groups, 1);
     blocks = groups * ceil_div(weight.rows, tile.rows()) * ceil_div(demand.tokens, tile.tokens);
-    const double weight_bytes =
-        std::max(demand.experts, 1) * static_cast<double>(weight.row_terms_offset);
+    // An expert's groups run one after another, so the later ones find only a small image in L2.
+    const auto image_bytes = static_cast<double>(weight.row_terms_offset);
+    const double experts = std::max(demand.experts, 1);
+    const double misses = std::min(2 * image_bytes / gpu.l2_bytes, 1.0);
+    const double weight_bytes = (experts + misses * (groups - experts)) * image_bytes;
     const double token_bytes = 1.0 * weight.chunks * chunk_bytes + 2.0 * weight.rows;
     memory_microseconds =
         (weight_bytes + groups * demand.tokens * token_bytes) / gpu.bytes_per_microsecond;

@@ -94,3 +94,25 @@ def test_perplexity(saved, tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "difference" in result.stdout
+
+
+def test_deferral(tmp_path):
+    words = [f"w{n}" for n in range(160)]
+    tiny_models.build("qwen3_moe").save_pretrained(tmp_path)
+    tiny_models.save_tokenizer(tmp_path, words)
+    (tmp_path / "text").write_text(" ".join(words))
+    result = run_python(ROOT / "bench/deferral.py", tmp_path, tmp_path / "text", "--deferred", 1)
+    assert result.returncode == 0, result.stderr
+    exact, deferring = (float(line.split()[2]) for line in result.stdout.splitlines()[-2:])
+    assert deferring > exact == 0
+
+
+def test_targets(tmp_path):
+    key = "scheme,shape,tokens"
+    (tmp_path / "targets").write_text(
+        f"layer,{key},best_us,target_us\nmoe,fp8,s,1,9,2\nmoe,fp8,s,2,9,2"
+    )
+    (tmp_path / "rows").write_text(f"{key},sprat_us,peer_us\nfp8,s,1,2,nan\nfp8,s,2,8,4")
+    report = run_python(ROOT / "bench/targets.py", tmp_path / "targets", tmp_path / "rows").stdout
+    assert ["moe", "fp8", "2.00", "4.00"] in map(str.split, report.splitlines())
+    assert "2.00x  fp8 s 2: 8.0 us against 4.0" in report

@@ -71,9 +71,8 @@ TEST(PanelQueue, ANodeComputesItsSliceOfEveryPassBeforeAnyOther) {
   std::map<int, int> lane_on_node;
   for (const int node : {2, 0, 2, 1, 1, 0}) lane_on_node[node] = queue.join(0, node);
   for (const auto& [node, lane] : lane_on_node) {
-    std::vector<Item> slice;
-    for (int item = 0; item < kPasses * 4; ++item)
-      slice.emplace_back(item / 4, 4 * node + item % 4);
+    std::vector<Item> slice(kPasses * 4);
+    for (int item = 0; item < kPasses * 4; ++item) slice[item] = {item / 4, 4 * node + item % 4};
     EXPECT_THAT(claim_items(queue, lane, kPasses * 4), testing::UnorderedElementsAreArray(slice));
   }
 }

@@ -65,7 +65,7 @@ ASAN := -DSPRAT_SANITIZE=address,undefined
 FUZZING := $(ASAN) -DSPRAT_FUZZ=ON -DCMAKE_CXX_COMPILER=$(CLANG)
 # Runs each fuzzer on the corpus in the folder $(1), with libFuzzer's flags $(2).
 run_fuzzers = $(PYTHON) tests/fuzz/seeds.py $(1) && printf '%s\n' $(FUZZERS) | \
-  xargs -P $(JOBS) -I NAME $(BUILD)-fuzz/tests/fuzz/NAME_fuzzer $(1)/NAME -dict=$(1)/dictionary \
+  xargs -P $(JOBS) -I NAME env $(BUILD)-fuzz/tests/fuzz/NAME_fuzzer $(1)/NAME -dict=$(1)/dictionary \
   -artifact_prefix=$(1)/NAME- -max_len=4096 -timeout=120 -print_final_stats=1 $(2)
 
 fuzz: packages

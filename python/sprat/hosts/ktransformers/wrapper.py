@@ -1,65 +1,34 @@
-"""A stand-in for kt-kernel's `KTMoEWrapper` that runs experts from their original checkpoint."""
+"""`KTMoEWrapper`."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from safetensors import safe_open
 
-from sprat import _core, devices, placement
+from sprat import _core, devices
 from sprat.activation import Activation
-from sprat.checkpoint import Checkpoint
-from sprat.errors import Error, explained
+from sprat.errors import Error
 from sprat.experts import Matrices
+from sprat.hosts.ktransformers.arguments import (
+    FINE_TUNING,
+    SCHEMES,
+    STORED_METHODS,
+    check_supported,
+    checked_map,
+    cores_of,
+    gpu_slots,
+)
+from sprat.hosts.ktransformers.checkpoints import open_checkpoint, prefix_of
 from sprat.moe import Moe
 from sprat.ops import PendingCall
-from sprat.tensors import describe
 from sprat.weight import Weight
 
-#: What each method makes of unquantized weights; None leaves them as they are. Quantized weights
-#: run as they are stored, whatever the method.
-_SCHEMES = {
-    **dict.fromkeys(("AMXINT4", "MOE_INT4"), "int4-g128"),
-    **dict.fromkeys(("AMXINT8", "MOE_INT8"), "w8a8"),
-    "BF16": None,
-}
-_STORED = (
-    "RAWINT4",
-    "GPTQ_INT4",
-    "SYCL_GPTQ_INT4",
-    "FP8",
-    "FP8_PERCHANNEL",
-    "MXFP4",
-    "NVFP4",
-    "MXFP8",
-)
-#: kt-kernel takes these too, and ignores them in inference.
-_FINE_TUNING = frozenset(
-    (
-        "lora_rank",
-        "lora_alpha",
-        "lora_dropout",
-        "max_cache_depth",
-        "group_size",
-        "zero_point",
-        "full_weight_grad",
-    )
-)
 _PLAIN = ("bf16", "fp16", "fp32")
-_INSTEAD = (
-    "pass the model's original safetensors checkpoint as weight_path (--kt-weight-path); it runs "
-    "as it is stored if it is quantized, and otherwise the method AMXINT4 or AMXINT8 quantizes it"
-)
-
-#: A model's layers share one, since a large one takes seconds to open.
-_checkpoints: weakref.WeakValueDictionary[str, Checkpoint] = weakref.WeakValueDictionary()
 
 
 class KTMoEWrapper:
@@ -97,8 +66,8 @@ class KTMoEWrapper:
         **fine_tuning: object,
     ) -> None:
         self.method = str(method).upper()
-        _check_supported(self.method, mode, cpu_save, weight_path)
-        if unknown := fine_tuning.keys() - _FINE_TUNING:
+        check_supported(self.method, mode, cpu_save, weight_path)
+        if unknown := fine_tuning.keys() - FINE_TUNING:
             raise Error(f"KTMoEWrapper has no argument {min(unknown)}")
         self.layer_idx, self.num_experts = layer_idx, num_experts
         self.num_experts_per_tok = num_experts_per_tok
@@ -112,10 +81,10 @@ class KTMoEWrapper:
                 f"needed 0 to {num_experts_per_tok}"
             )
         self.device = devices.resolve(devices.default_device() if device is None else device)
-        on_gpu = set(_gpu_slots(gpu_experts_mask, num_gpu_experts, num_experts))
+        on_gpu = set(gpu_slots(gpu_experts_mask, num_gpu_experts, num_experts))
         self.num_gpu_experts = len(on_gpu)
         self._cpu_slots = [slot for slot in range(num_experts) if slot not in on_gpu]
-        self._threads = {"cpu_threads": cpuinfer_threads, "cpu_cores": _cores_of(numa_nodes)}
+        self._threads = {"cpu_threads": cpuinfer_threads, "cpu_cores": cores_of(numa_nodes)}
         self._activation = (
             Activation("gpt_oss" if swiglu_alpha else "silu", swiglu_limit, swiglu_alpha or None)
             if swiglu_limit or swiglu_alpha
@@ -136,8 +105,8 @@ class KTMoEWrapper:
 
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
         """Fills slot p with the checkpoint's expert `map[p]`. A failure leaves what was loaded."""
-        checkpoint = _open(self.weight_path, anew=self._is_loaded)
-        stored = checkpoint.experts(_prefix_of(checkpoint, self.layer_idx))
+        checkpoint = open_checkpoint(self.weight_path, anew=self._is_loaded)
+        stored = checkpoint.experts(prefix_of(checkpoint, self.layer_idx))
         config = checkpoint.config
         if self.layer_idx >= config.get("text_config", config).get("num_hidden_layers", 2**31):
             self._previous = None  # A draft layer, whose calls do not follow the model's last.
@@ -224,7 +193,7 @@ class KTMoEWrapper:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device))  # type: ignore[no-untyped-call]
 
     def _load(self, experts: dict[str, Any], slot_map: torch.Tensor | None) -> None:
-        logical = _checked_map(slot_map, self.num_experts, len(experts["up"]))
+        logical = checked_map(slot_map, self.num_experts, len(experts["up"]))
         wanted = [logical[slot] for slot in self._cpu_slots]
         if wanted:
             for role in ("gate", "up", "down"):
@@ -256,12 +225,12 @@ class KTMoEWrapper:
                     f"{weight.name}: found the shape {list(weight.shape)}, but hidden_size and "
                     f"moe_intermediate_size make it {list(shape)}"
                 )
-            if weight.scheme in _PLAIN and self.method in _STORED:
+            if weight.scheme in _PLAIN and self.method in STORED_METHODS:
                 raise Error(
                     f"{weight.name} is unquantized, but the method {self.method} is for quantized "
                     "weights; use AMXINT4 or AMXINT8 to quantize them, or BF16"
                 )
-            if weight.scheme in _PLAIN and (scheme := _SCHEMES[self.method]):
+            if weight.scheme in _PLAIN and (scheme := SCHEMES[self.method]):
                 weight = Weight(_core.quantize_plain(weight.native, scheme))
             weights[number] = weight
         return weights
@@ -273,93 +242,3 @@ class KTMoEWrapper:
             return
         if self.max_deferred_experts_per_token and self.moe and following.moe:
             self.moe.defer_to(following.moe, self.max_deferred_experts_per_token)
-
-
-def _check_supported(
-    method: str, mode: str, cpu_save: bool, weight_path: str | os.PathLike[str] | None
-) -> None:
-    if mode != "inference":
-        raise Error(f"the mode is {mode!r}, but sprat is for inference only")
-    if cpu_save:
-        raise Error(
-            f"cpu_save asks for kt-kernel's converted files, which sprat does not need; {_INSTEAD}"
-        )
-    path = Path(weight_path or "")
-    has_only_gguf = (
-        bool(weight_path) and any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
-    )
-    if method == "LLAMAFILE" or path.suffix == ".gguf" or has_only_gguf:
-        raise Error(f"{weight_path}: sprat does not read GGUF (the method LLAMAFILE); {_INSTEAD}")
-    if method not in _SCHEMES and method not in _STORED:
-        raise Error(f"unknown method {method!r}; use one of {', '.join([*_SCHEMES, *_STORED])}")
-
-
-def _gpu_slots(
-    mask: torch.Tensor | Sequence[bool] | None, count: int | None, experts: int
-) -> list[int]:
-    if count is not None and not (isinstance(count, int) and 0 <= count <= experts):
-        raise Error(f"num_gpu_experts is {count!r}, needed 0 to {experts}")
-    if mask is None:
-        return list(range(count or 0))
-    flags = placement.checked(mask)
-    if not isinstance(flags, list) or len(flags) != experts or not set(flags) <= {0, 1}:
-        raise Error(f"gpu_experts_mask is {describe(mask)}, needed {experts} truth values")
-    slots = [slot for slot, is_on_gpu in enumerate(flags) if is_on_gpu]
-    if count is not None and slots != list(range(count)):
-        raise Error(
-            f"num_gpu_experts puts the first {count} experts on the GPU, but gpu_experts_mask "
-            f"puts {slots} there; pass only one of them"
-        )
-    return slots
-
-
-def _cores_of(nodes: Sequence[int] | None) -> list[int] | None:
-    if not nodes:
-        return None
-    cores = []
-    for node in nodes:
-        links = Path(f"/sys/devices/system/node/node{node}").glob("cpu[0-9]*")
-        own = {int(link.name.removeprefix("cpu")) for link in links} & os.sched_getaffinity(0)
-        if not own:
-            raise Error(f"numa_nodes lists {node}, where this process has no core")
-        cores.append(sorted(own))
-    # In turns, so that fewer threads than cores still cover every node.
-    return [core for turn in zip(*cores, strict=False) for core in turn]
-
-
-def _checked_map(slot_map: torch.Tensor | None, slots: int, experts: int) -> list[int]:
-    with explained("the slot map must list an expert for each slot"):
-        logical = list(range(slots)) if slot_map is None else torch.as_tensor(slot_map).tolist()
-        if len(logical) != slots or not all(type(e) is int and 0 <= e < experts for e in logical):
-            raise Error(
-                f"needed an expert from 0 to {experts - 1} for each of {slots} slots, "
-                f"found {logical}"
-            )
-    return logical
-
-
-def _open(weight_path: str | os.PathLike[str] | None, anew: bool) -> Checkpoint:
-    if weight_path is None:
-        raise Error(f"there is no weight_path; {_INSTEAD}")
-    name = os.fspath(weight_path)
-    if not anew and (known := _checkpoints.get(name)) is not None:
-        return known
-    for file in sorted(Path(name).glob("*.safetensors"))[:2]:
-        with explained(f"{file}: cannot read its header"), safe_open(file, "pt") as tensors:  # type: ignore[no-untyped-call]
-            if any(re.match(r"blk\.\d+\.ffn_", key) for key in tensors.keys()):  # noqa: SIM118
-                raise Error(f"{file} holds kt-kernel's converted weights; {_INSTEAD}")
-    checkpoint = _checkpoints[name] = Checkpoint(weight_path)
-    return checkpoint
-
-
-def _prefix_of(checkpoint: Checkpoint, layer: int) -> str:
-    found = [
-        prefix
-        for prefix in checkpoint.expert_layers
-        if f"layers.{layer}." in prefix and not re.search(r"(^|\.)(mtp|vis\w+)\.", prefix)
-    ]
-    if len(found) != 1:
-        raise Error(
-            f"{checkpoint.folder}: found {len(found)} sets of experts in layer {layer}, needed one"
-        )
-    return found[0]

@@ -108,7 +108,11 @@ void Dispatcher::watch() {
     const auto idle = Clock::now() - last_call;
     bool served = false;
     if (idle < kSpinTime) {
-      spin_until([&] { return (served = serve_all()) || pausers_ != 0; }, kSpell);
+      const auto is_needed = [&] {
+        served = serve_all();
+        return served || pausers_ != 0;
+      };
+      spin_until(is_needed, kSpell);
       if (!served || pausers_ != 0) {
         lock.unlock();
         do std::this_thread::yield();

@@ -182,6 +182,7 @@ class ShareConverter {
 
   /// Takes a row's scales into the GPU's range, or out of it.
   SPRAT_INLINE float normalizer(int row, bool inverse = false) const {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): it is a number
     const int exponent = reinterpret_cast<const int8_t*>(outline_)[panel_ * cuda::kPanelRows + row];
     return power_of_two(kToGpu != inverse ? -exponent : exponent);
   }

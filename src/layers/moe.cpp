@@ -1,6 +1,7 @@
 #include "sprat/moe.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "core/moe_checks.h"
@@ -16,7 +17,8 @@ constexpr double kLeastRouteShare = 1e-6;
 constexpr uint64_t kNothingToCollect = 0;
 
 void check_options(std::string_view name, const MoeOptions& options, int64_t experts) {
-  if (!(options.route_share >= kLeastRouteShare && options.route_share <= 1)) {
+  if (std::isnan(options.route_share) || options.route_share < kLeastRouteShare ||
+      options.route_share > 1) {
     fail("{}: route_share is {}, needed {} to 1", name, options.route_share, kLeastRouteShare);
   }
   const HybridOptions& hybrid = options.hybrid;

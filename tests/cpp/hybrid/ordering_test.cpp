@@ -65,6 +65,7 @@ TEST_P(Ordering, ThreadsWithStreamsOfTheirOwnTakeTurns) {
     expected.push_back(run(layer, inputs.back(), routes));
   }
   std::vector<std::jthread> threads;
+  threads.reserve(inputs.size());
   for (size_t thread = 0; thread < inputs.size(); ++thread) {
     threads.emplace_back([&, thread] {
       const QueuedCall call(layer, inputs[thread], routes);

@@ -47,7 +47,7 @@ DType parse_dtype(std::string_view name);
 constexpr Device device_of(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
 
 /// A message may quote a damaged file or a path, so it need not be UTF-8.
-inline nb::object lenient_text(std::string_view message) {
+inline nb::object lenient_text(const std::string& message) {
   return nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
 }
 

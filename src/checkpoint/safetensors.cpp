@@ -143,6 +143,7 @@ class ShardIndex {
 
   std::vector<std::string> shards() const {
     std::vector<std::string> shards;
+    shards.reserve(names_in_.size());
     for (const auto& listed : names_in_) shards.emplace_back(listed.first);
     return shards;
   }

@@ -39,8 +39,8 @@ std::optional<Role> delicate_role(std::string_view name, int64_t outputs, int64_
 
 Role role_of(std::string_view name, int64_t outputs, int64_t inputs, int64_t hidden) {
   const std::vector<std::string_view> parts = parts_of(name);
-  const auto last_word = std::find_if_not(parts.rbegin(), parts.rend(), is_number);
-  const std::string_view word = last_word == parts.rend() ? "" : *last_word;
+  std::string_view word;  // The last part that is no number.
+  for (const std::string_view part : parts) word = is_number(part) ? word : part;
   const bool in_block = std::ranges::any_of(parts, is_number);
   if (is_among(word, {"lm_head", "embed_out", "head"}) || (word == "output" && !in_block)) {
     return Role::Head;

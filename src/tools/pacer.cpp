@@ -61,7 +61,7 @@ void Pacer::for_each_band(int64_t extent, int64_t step, int64_t bytes,
 }
 
 Executor& serial_executor() {
-  static class final : public Executor {
+  static class Serial final : public Executor {
     int concurrency() const override { return 1; }
     void run(int64_t count, Task task) override {
       for (int64_t index = 0; index < count; ++index) task(index);

@@ -72,8 +72,10 @@ std::vector<uint8_t> stored_codes(const Tensor& codes, DType dtype, int64_t row_
     std::copy_n(source + row * used, used, &bytes[row * row_bytes]);
   }
   if (dtype == DType::I8) {
+    uint8_t* signs = bytes.data();
+    const size_t count = bytes.size();
 #pragma omp simd
-    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] ^= 0x80;
+    for (size_t i = 0; i < count; ++i) signs[i] ^= 0x80;
   }
   return bytes;
 }

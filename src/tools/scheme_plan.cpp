@@ -60,7 +60,7 @@ SchemePlan::SchemePlan(const Inventory& model, const QuantizeOptions& options)
     overrides_.push_back(parse_target(rule.scheme));
   std::vector<bool> matched(overrides_.size());
   model.for_each_matrix([&](const Matrix& matrix) { choices_[&matrix] = choose(matrix, matched); });
-  if (const auto idle = std::find(matched.begin(), matched.end(), false); idle != matched.end()) {
+  if (const auto idle = std::ranges::find(matched, false); idle != matched.end()) {
     fail(
         "the override '{}' decides no layer; a pattern matches whole names, as in '*.down_proj', "
         "the first match wins, and embeddings, routers and tied heads are never quantized",

@@ -6,9 +6,10 @@
 #include "checkpoint/recognition.h"
 #include "parts.h"
 
+namespace sprat::checkpoint {
+
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace sprat::checkpoint;
-  ConfigFiles files{"", sprat::fuzz::split_files(data, size)};
+  ConfigFiles files{"", fuzz::split_files(data, size)};
   files.config = files.side_files["config.json"];
   std::vector<std::string> notes;
   const Faults faults(notes);
@@ -28,3 +29,5 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   });
   return 0;
 }
+
+}  // namespace sprat::checkpoint

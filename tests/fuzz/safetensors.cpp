@@ -8,10 +8,11 @@
 #include "checkpoint/tensor_table.h"
 #include "parts.h"
 
+namespace sprat::checkpoint {
+
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace sprat::checkpoint;
-  sprat::FileHeads heads;
-  for (const auto& [name, bytes] : sprat::fuzz::split_files(data, size)) {
+  FileHeads heads;
+  for (const auto& [name, bytes] : fuzz::split_files(data, size)) {
     // Such a file is only the head of a longer one.
     heads[name] = {bytes, std::ssize(bytes) + (name.starts_with("head") ? 8 : 0)};
   }
@@ -19,19 +20,21 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     std::vector<std::string> notes;
     const TensorTable table(read_model_tensors(folder, Faults(notes)));
-    for (const sprat::Tensor& tensor : table.all()) {
+    for (const Tensor& tensor : table.all()) {
       if (table.find(tensor.name) != &tensor) std::abort();
       if (tensor.data == nullptr) continue;
       const auto* first = reinterpret_cast<const char*>(tensor.data);
       const auto holds_tensor = [&](const std::string& name) {
-        const auto& files = *static_cast<const sprat::FileHeads*>(tensor.owner.get());
+        const auto& files = *static_cast<const FileHeads*>(tensor.owner.get());
         const std::string& bytes = files.at(name).bytes;
         return std::less_equal{}(bytes.data(), first) &&
                std::less_equal{}(first + tensor.nbytes(), bytes.data() + bytes.size());
       };
       if (std::ranges::none_of(folder.names(), holds_tensor)) std::abort();
     }
-  } catch (const sprat::Error&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer
   }
   return 0;
 }
+
+}  // namespace sprat::checkpoint

@@ -17,6 +17,7 @@ struct Saved : ScratchFolder {
   explicit Saved(const Sketch& sketch) {
     write("config.json", sketch.config);
     std::vector<Tensor> tensors;
+    tensors.reserve(sketch.tensors.size());
     for (const auto& [name, tensor] : sketch.tensors) tensors.push_back(tensor);
     const checkpoint::ShardWriter shard(path() / "model.safetensors", tensors);
     for (size_t i = 0; i < tensors.size(); ++i) {

@@ -66,7 +66,8 @@ TEST(Verify, NamesEveryMissingShard) {
 }
 
 TEST(Verify, ComparesWithTheOriginal) {
-  const auto model = [](std::vector<double> a, std::vector<double> b, const char* last) {
+  const auto model = [](const std::vector<double>& a, const std::vector<double>& b,
+                        const char* last) {
     Sketch sketch("");
     sketch.set("a.weight", F32, {2, 2}, a).set("b.weight", F32, {64, 64}, b);
     return sketch.set(last, F32, {2, 2});

@@ -23,8 +23,8 @@ template <class Work>
 }
 #endif
 
-/// The baseline of x86-64 has half the width and no integer minimum or narrowing, and rounds at a
-/// third of the speed. The bits are the same.
+/// The baseline of x86-64 has half the width and no integer minimum or narrowing, which rounding is
+/// made of. The bits are the same.
 template <class Work>
 void with_wide_vectors(const Work& work) {
 #ifdef __x86_64__

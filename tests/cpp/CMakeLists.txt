@@ -20,7 +20,10 @@ function(sprat_test name)
     target_link_libraries(${name}_test PRIVATE CUDA::cudart_static)
     target_compile_definitions(${name}_test PRIVATE SPRAT_WITH_CUDA)
   endif()
-  set(level $<NOT:$<BOOL:${SPRAT_SANITIZE}>>)  # Optimizing instrumented tests takes minutes.
+  set(level 1)
+  if(SPRAT_SANITIZE)
+    set(level 0)  # Optimizing instrumented tests takes minutes.
+  endif()
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O${level}>)
   set_target_properties(${name}_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   gtest_discover_tests(${name}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} DISCOVERY_MODE PRE_TEST)

@@ -10,8 +10,10 @@ import sys
 import openai
 import pytest
 import transformers
+from transformers.cli.serving import model_manager
 
 import sprat
+from sprat.cli import doctor, serve
 from test_cli import continuation, talker  # noqa: F401 (a fixture)
 
 
@@ -56,6 +58,17 @@ def test_mistakes_get_one_message_before_the_model_loads(in_process, talker, tmp
     status, _, error = in_process("serve", tmp_path / "absent", "--port", 0)
     assert (status, error) == (1, f"sprat: error: {tmp_path / 'absent'}: no such folder\n")
     assert in_process("serve", talker, "--port", 65536)[0] == 2
+
+
+def test_a_server_that_would_load_without_sprat_is_refused(in_process, tmp_path, monkeypatch):
+    monkeypatch.setattr(model_manager, "ModelLoader", object, raising=False)
+    monkeypatch.delitem(sys.modules, "sprat.cli.serving", raising=False)
+    status, _, error = in_process("serve", tmp_path, "--port", 0)
+    assert (status, error.endswith("its ModelLoader has no _load_model\n")) == (1, True)
+    with pytest.raises(sprat.Error, match="has no _load_model"):
+        exec(doctor._check_of("transformers"))
+    monkeypatch.setattr(serve, "PACKAGES", ("not_installed",))
+    assert "serving" not in doctor._check_of("transformers")
 
 
 @pytest.mark.slow

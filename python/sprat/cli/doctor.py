@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import Any
 
 import sprat
-from sprat.cli import terminal
+from sprat.cli import serve, terminal
 from sprat.errors import Error
 
 #: For each host: a program that fails unless sprat plugs into it. Each runs in a process of its
@@ -57,6 +57,11 @@ def _devices() -> dict[str, Any]:
     }
 
 
+def _check_of(host: str) -> str:
+    can_serve = host == "transformers" and not serve.missing_packages()
+    return _CHECKS[host] + "; import sprat.cli.serving" * can_serve
+
+
 def _host(name: str) -> dict[str, Any] | None:
     """None if it is not installed."""
     version = next((found.version for found in metadata.distributions(name=name)), None)
@@ -66,7 +71,7 @@ def _host(name: str) -> dict[str, Any] | None:
     if version is None:
         return None
     # Python would look for modules in the current folder first, which may be a model's.
-    program = f"import sys; sys.path = [path for path in sys.path if path]; {_CHECKS[name]}"
+    program = f"import sys; sys.path = [path for path in sys.path if path]; {_check_of(name)}"
     check = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=False
     )

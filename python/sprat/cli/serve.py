@@ -32,8 +32,12 @@ def port(text: str) -> int:
     return int(text)
 
 
+def missing_packages() -> list[str]:
+    return [name for name in PACKAGES if find_spec(name) is None]
+
+
 def _serve(options: argparse.Namespace) -> None:
-    if missing := [name for name in PACKAGES if find_spec(name) is None]:
+    if missing := missing_packages():
         raise Error(f"the server needs more packages: pip install {' '.join(missing)}")
     from sprat.cli.serving import serve
 

@@ -5,6 +5,7 @@ import logging
 import socket
 from typing import Any
 
+import transformers
 from transformers import AutoProcessor, GenerationConfig
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
@@ -16,6 +17,12 @@ from sprat.errors import Error, explained
 
 #: The class that loads models. Older releases of transformers have no separate one.
 _LOADER = "ModelLoader" if hasattr(model_manager, "ModelLoader") else "ModelManager"
+if not hasattr(getattr(model_manager, _LOADER, None), "_load_model"):
+    # The override below would never run, and the server would load the model without sprat.
+    raise Error(
+        f"sprat cannot serve with transformers {transformers.__version__}: "
+        f"its {_LOADER} has no _load_model"
+    )
 
 
 class _SpratModels(getattr(model_manager, _LOADER)):  # type: ignore[misc]

@@ -71,10 +71,10 @@ def become_rank(rank=0, tp=1, ep=1, dp=1):
     )
 
 
-def load(checkpoint, layers, block=None, device="cpu", **options):
+def load(checkpoint, layers, block=None, device="cpu", scales_cache=False, **options):
     """`layers` maps each path to a function of `quant_config` and `prefix`. Returns the model."""
     source = Source(checkpoint, Options(**{"activations": "wide"} | options))
-    config, model = SpratConfig(source), torch.nn.Module()
+    config, model = SpratConfig(source, scales_cache=scales_cache), torch.nn.Module()
     for path, build in layers.items():
         parent = model
         for name in path.split(".")[:-1]:

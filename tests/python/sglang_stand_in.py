@@ -3,8 +3,10 @@
 `make test-sglang` runs the same tests of layers on the real classes.
 """
 
+import pkgutil
 import sys
 from collections import defaultdict, namedtuple
+from contextlib import suppress
 from importlib.metadata import entry_points
 from types import ModuleType, SimpleNamespace
 from typing import ClassVar
@@ -41,10 +43,19 @@ def install():
 
 class HookRegistry:
     _hooks: ClassVar = defaultdict(list)
+    _patched: ClassVar = set()
 
     @classmethod
     def register(cls, target, hook, kind):
         cls._hooks[target].append((kind, hook, None))
+
+    @classmethod
+    def apply_hooks(cls):
+        """It only notes which targets exist."""
+        for target in cls._hooks:
+            with suppress(ImportError, AttributeError):
+                pkgutil.resolve_name(target)
+                cls._patched.add(target)
 
 
 def load_plugins():
@@ -103,7 +114,9 @@ class RadixAttention(torch.nn.Module):
     def __init__(self, *sizes, layer_id, quant_config):
         super().__init__()
         self.quant_method = quant_config.get_quant_method(self, "")
-        self.k_scale, self.v_scale = torch.tensor(-1.0), torch.tensor(-1.0)
+        self.k_scale = self.v_scale = None
+        if self.quant_method is not None:
+            self.k_scale, self.v_scale = torch.tensor(-1.0), torch.tensor(-1.0)
 
 
 class LinearBase(torch.nn.Module):

@@ -1,6 +1,9 @@
 """The adapter on SGLang's layers: each rank's shard, and what model code may do to a layer."""
 
+import sys
+from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +30,9 @@ from sglang.srt.layers.linear import (
     RowParallelLinear,
 )
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from sprat.hosts.sglang import hooks
 
 SIZES = [2, 4, 8]
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
@@ -379,7 +385,7 @@ def test_a_missing_or_unknown_tensor_is_an_error(tmp_path, removed, added, bias,
         load(on_disk(tmp_path, tensors, **FP8), attention_layers(bias))
 
 
-def test_cache_scales_reach_the_attention_of_their_layer(tmp_path):
+def test_cache_scales_reach_the_attention_of_their_layer_only_for_an_fp8_cache(tmp_path):
     tensors = {}
     for layer, scale in ((0, 0.5), (1, 0.125)):
         module = f"model.language_model.layers.{layer}.self_attn"
@@ -391,8 +397,41 @@ def test_cache_scales_reach_the_attention_of_their_layer(tmp_path):
         return RadixAttention(4, 32, 1.0, 2, layer_id=1, quant_config=quant_config)
 
     path = "model.layers.1.self_attn.attn"
-    layer = load(on_disk(tmp_path, tensors, **FP8), {path: attention}).get_submodule(path)
+    checkpoint = on_disk(tmp_path, tensors, **FP8)
+    layer = load(checkpoint, {path: attention}, scales_cache=True).get_submodule(path)
     assert (layer.k_scale.item(), layer.v_scale.item()) == (0.125, 0.375)
+    layer = load(checkpoint, {path: attention}).get_submodule(path)
+    assert (layer.k_scale, layer.v_scale) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda weight: torch._utils._flatten_dense_tensors([weight, weight]),
+        lambda weight: setattr(weight, "data", torch.empty(64, 64)),
+    ],
+)
+def test_a_model_that_packs_its_own_experts_is_refused(pack):
+    def expert(**host):
+        pack(RowParallelLinear(64, 64, False, **host).weight)
+
+    with pytest.raises(sprat.Error, match=r"down_proj: .* packs its own experts, .* not support"):
+        load(InMemory(down_proj=quantized(64, 64, "fp8")), {"down_proj": expert})
+
+
+def test_a_late_hook_is_applied_or_raises(monkeypatch):
+    monkeypatch.setattr(HookRegistry, "_hooks", defaultdict(list))
+    monkeypatch.setattr(HookRegistry, "_patched", set())
+    monkeypatch.setitem(sys.modules, "host", SimpleNamespace(free=lambda: 0, taken=lambda: 0))
+    HookRegistry.register("host.taken", lambda result: 1, HookType.AFTER)
+    HookRegistry.apply_hooks()
+    ours = dict.fromkeys(["host.free", "host.absent"], lambda result: 2)
+    for _ in range(2):
+        with pytest.raises(sprat.Error, match=r"could not apply sprat's hook to host\.absent"):
+            hooks.apply_now(HookType.AFTER, ours)
+    assert HookRegistry._patched == {"host.taken", "host.free"}
+    with pytest.raises(sprat.Error, match=r"another plugin has already patched host\.taken"):
+        hooks.apply_now(HookType.AFTER, {"host.taken": lambda result: 2})
 
 
 @pytest.mark.parametrize("tp", [1, 4])

@@ -65,6 +65,13 @@ def test_other_failures_stay_sglangs(activate, arguments):
         choose(*arguments)
 
 
+def test_the_hooks_of_every_model_take_another_releases_arguments():
+    verify, config = mock.Mock(), SimpleNamespace(quantization="fp8")
+    assert plugin._choose(verify, config, 1, config=2) is verify.return_value
+    verify.assert_called_once_with(config, 1, config=2)
+    assert plugin._notice_kt_flags(config, renamed=1, config=2) is None
+
+
 @pytest.mark.parametrize("version", ["0.5.23", "1.1.0"])
 def test_another_release_is_refused_only_when_sprat_is_needed(activate, monkeypatch, version):
     monkeypatch.setattr(sys.modules["sglang.version"], "__version__", version)

@@ -37,6 +37,31 @@ def test_joined_and_copied_matrices_stay_quantized():
     assert packed_after(load, (64, 32)).schemes == ("int4-g32", "fp8")
 
 
+def test_assigning_data_copies_into_the_matrix():
+    def load(parameter, first, second):
+        parameter.data.copy_(first)
+        parameter.data = second
+        parameter.data = parameter.data
+
+    assert packed_after(load, (64, 64)).schemes == ("fp8",)
+    packed_after(lambda p, *_: setattr(p, "data", randn(64, 64)), (64, 64))
+
+
+def test_data_that_cannot_be_copied_is_refused():
+    matrix = TracedMatrix.empty("layer", (64, 64), torch.float32, CPU)
+    for target, values, message in (
+        (matrix, randn(32, 64), "found the shape"),
+        (matrix, randn(64, 64).half(), "found the type torch.float16"),
+        (matrix[:32], randn(32, 64), "whole matrix"),
+    ):
+        with pytest.raises(sprat.Error, match=message):
+            target.data = values
+    matrix.seal()
+    matrix.data = matrix.data
+    with pytest.raises(sprat.Error, match="cannot change"):
+        matrix.data = randn(64, 64)
+
+
 def test_padding_costs_no_columns():
     def load(parameter, first, second):
         parameter.data[:, 40:].zero_()

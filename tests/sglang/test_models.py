@@ -1,10 +1,12 @@
 """Whole models, loaded as one rank would, against SGLang's own loading of dense weights."""
 
+import json
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from sglang.srt import runtime_context
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
@@ -14,12 +16,15 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang.srt.model_loader import get_model
 from sglang.srt.plugins import load_plugins
+from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
 import checkpoints
 import sprat
 import tiny_models
 from sprat import reference
+from sprat.hosts import sglang as plugin
+from sprat.hosts.sglang import ktransformers
 from sprat.hosts.sglang.methods import SpratLinearMethod
 from support import (
     checkpoint_folders,
@@ -177,6 +182,56 @@ def test_a_draft_takes_its_own_layer_from_the_targets_checkpoint(tmp_path):
     assert "o_proj" in assert_same_linear_layers(draft.model.decoder, dense.model.decoder)
 
 
+@pytest.fixture(scope="module")
+def with_cache_scales(tmp_path_factory):
+    def add_scales(tensors):
+        for name, scale in (("k", 0.5), ("v", 0.25)):
+            tensors[f"model.layers.0.self_attn.{name}_proj.{name}_scale"] = torch.tensor(scale)
+
+    folder = tmp_path_factory.mktemp("cache_scales")
+    tiny_models.build("mixtral").save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    stored, _ = checkpoints.save_pair(folder, load_file(folder / "model.safetensors"), config)
+    return edited_copy(stored, folder / "scaled", add_scales)
+
+
+_DFLASH = {"speculative_algorithm": "DFLASH", "is_draft": True}
+
+
+@pytest.mark.parametrize(
+    ("cache", "drafts_cache", "arguments", "is_scaled"),
+    [
+        ("auto", None, {}, False),
+        ("bf16", None, {}, False),
+        ("mxfp8", None, {}, False),
+        ("fp8_e4m3", None, {}, True),
+        ("fp8_e4m3", "bf16", {}, True),
+        ("auto", "fp8_e4m3", {}, False),
+        ("fp8_e4m3", None, {"is_draft": True}, True),
+        ("fp8_e4m3", "bf16", {"is_draft": True}, False),
+        ("auto", "fp8_e4m3", {"is_draft": True}, True),
+        ("fp8_e4m3", None, _DFLASH | {"attention_backend": "triton"}, True),
+        ("fp8_e4m3", None, _DFLASH | {"attention_backend": "fa4"}, False),
+    ],
+)
+def test_only_an_fp8_cache_gets_scales(
+    with_cache_scales, cache, drafts_cache, arguments, is_scaled
+):
+    caches = {"kv_cache_dtype": cache, "speculative_draft_kv_cache_dtype": drafts_cache}
+    attention = load(with_cache_scales, **caches, **arguments).model.layers[0].self_attn.attn
+    expected = (0.5, 0.25) if is_scaled else (None, None)
+    assert (attention.k_scale, attention.v_scale) == expected
+    assert (attention.k_scale_float, attention.v_scale_float) == expected
+
+
+def test_an_architecture_that_packs_its_own_experts_is_refused(tmp_path):
+    folder, _ = checkpoints.glm4(tmp_path)
+    first = {"architectures": ["DeepseekForCausalLM"], "moe_layer_freq": 1}
+    folder = edited_copy(folder, tmp_path / "v1", config=lambda c: c.update(first))
+    with pytest.raises(sprat.Error, match="this architecture packs its own experts"):
+        load(folder)
+
+
 def test_formats_that_sglang_knows_stay_its_own(kimi_k3, tmp_path):
     assert ModelConfig(str(kimi_k3[0])).quantization == "fp8"
     assert ModelConfig(str(kimi_k3[1])).quantization is None
@@ -232,3 +287,13 @@ def test_kt_flags_run_on_sprat_with_the_scaling_applied_once(tmp_path, on_gpu):
         y = block.experts.run_moe_core(block.experts.dispatcher.dispatch(x, routes)).hidden_states
     assert block.experts.quant_method.wrapper.moe.num_experts == 8 - on_gpu
     assert relative_error(y * block.routed_scaling_factor, expected) <= 3e-2
+
+
+def test_the_doctor_checks_the_hook_of_the_kt_flags(monkeypatch):
+    monkeypatch.setattr(ktransformers, "install", ktransformers.install.__wrapped__)
+    target = "sglang.srt.model_loader.loader._initialize_model"
+    plugin.check_registration()
+    assert target in HookRegistry._patched
+    monkeypatch.setitem(HookRegistry._hooks, target, [])  # So another plugin has patched it.
+    with pytest.raises(sprat.Error, match=f"already patched {target}"):
+        plugin.check_registration()

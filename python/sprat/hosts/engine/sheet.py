@@ -54,12 +54,23 @@ class Sheet:
         self.name = name
         self.shape = shape
         self.patches = list(patches)
+        #: True from when a host builds the layer until its loader starts.
+        self.awaits_loader = False
+
+    def check_loader_started(self) -> None:
+        """Before that, a model takes a matrix only to share its storage, and a sheet has none."""
+        if self.awaits_loader:
+            raise Error(
+                f"{self.name}: the model uses this matrix before it is loaded; "
+                "this architecture packs its own experts, and sprat does not support it"
+            )
 
     def bands(self, rows: range, columns: range) -> list[list[Patch]]:
         """Patches that tile a rectangle, in bands of rows, each from left to right.
 
         Raises if a part of the rectangle was never filled.
         """
+        self.check_loader_started()
         patches = [inside for patch in self.patches if (inside := patch.within(rows, columns))]
         bands = []
         for band in _cut(rows, (patch.rows for patch in patches)):

@@ -68,6 +68,24 @@ class TracedMatrix(torch.Tensor):
     def sheet(self) -> Sheet:
         return self._shared.sheet
 
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """torch would swap the storage, which nothing reads. This copies into the sheet."""
+        name = self.sheet.name
+        is_alias = isinstance(values, TracedMatrix) and values._shared is self._shared
+        if is_alias and _geometry(values) == _geometry(self):
+            return  # As when a module is moved to where it already is.
+        self.sheet.check_loader_started()
+        if self._shared.is_stored or self.shape != self.sheet.shape:
+            raise Error(f"{name}: sprat can replace the data only of a layer's whole matrix")
+        if values.dtype != self.dtype:
+            raise Error(f"{name}: found the type {values.dtype}, needed {self.dtype}")
+        self.copy_(values)
+
     def seal(self) -> None:
         """The sheet has been packed, so it can no longer change."""
         self._shared.is_sealed = True
@@ -220,6 +238,10 @@ def _wrapper(cls: type, layout: torch.Tensor, device: torch.device) -> Any:
         dtype=layout.dtype,
         device=device,
     )
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _layout(tensor: torch.Tensor) -> torch.Tensor:

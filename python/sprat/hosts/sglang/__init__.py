@@ -50,6 +50,7 @@ def check_registration() -> None:
         )
     register()
     activate()
+    _activate_kt_flags()
     for target, hooks in HookRegistry._hooks.items():
         is_ours = any(hook.__module__.startswith(__name__) for _, hook, _ in hooks)
         if is_ours and target not in HookRegistry._patched:
@@ -65,8 +66,18 @@ def activate() -> None:
     loader.install()
 
 
-def _choose(verify: Callable[[Any], None], config: Any) -> None:
-    """sprat takes a model when it is asked to, or when SGLang has given up on the format."""
+def _activate_kt_flags() -> None:
+    check_version()
+    from sprat.hosts.sglang import ktransformers
+
+    ktransformers.install()
+
+
+def _choose(verify: Callable[..., Any], config: Any, /, *arguments: Any, **options: Any) -> Any:
+    """sprat takes a model when it is asked to, or when SGLang has given up on the format.
+
+    This and `_notice_kt_flags` run for every model on any release, so they take any arguments.
+    """
     asked = config.quantization and config.quantization.lower()
     if asked == METHOD:
         check_version()
@@ -74,12 +85,13 @@ def _choose(verify: Callable[[Any], None], config: Any) -> None:
             config.quantization = asked = None
     if asked != METHOD:
         try:
-            return verify(config)
+            return verify(config, *arguments, **options)
         except ValueError:
             if not _is_left_to_sprat(config, asked):
                 raise
     config.quantization = METHOD
-    return activate()
+    activate()
+    return None
 
 
 def _is_plain_draft(config: Any) -> bool:
@@ -106,13 +118,10 @@ def _is_left_to_sprat(config: Any, asked: str | None) -> bool:
         return False
 
 
-def _notice_kt_flags(config: Any, server_args: Any, *arguments: Any, **options: Any) -> None:
+def _notice_kt_flags(config: Any, /, server_args: Any = None, *others: Any, **options: Any) -> None:
     from importlib.util import find_spec
 
     if getattr(server_args, "kt_weight_path", None) is None:
         return
     if config.quantization == METHOD or find_spec("kt_kernel") is None:
-        check_version()
-        from sprat.hosts.sglang import ktransformers
-
-        ktransformers.install()
+        _activate_kt_flags()

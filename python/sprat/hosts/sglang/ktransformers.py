@@ -5,21 +5,19 @@ from typing import Any
 
 from sglang.srt.layers.moe import kt_ep_wrapper
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_parallel
 
 from sprat.errors import Error
 from sprat.hosts.ktransformers import KTMoEWrapper
-from sprat.hosts.sglang import scaling
+from sprat.hosts.sglang import hooks, scaling
 
 
 @functools.cache
 def install() -> None:
+    hooks.apply_now(HookType.AFTER, {"sglang.srt.model_loader.loader._initialize_model": _prepare})
     for module in (kt_ep_wrapper, decode_cuda_graph_runner):
         module.KTMoEWrapper, module.KTRANSFORMERS_AVAILABLE = KTMoEWrapper, True
-    target = "sglang.srt.model_loader.loader._initialize_model"
-    HookRegistry.register(target, _prepare, HookType.AFTER)
-    HookRegistry.apply_hooks()
 
 
 def _prepare(model: Any, *arguments: Any, **options: Any) -> None:

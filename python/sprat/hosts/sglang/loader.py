@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.layers import quantization
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import get_model_architecture, set_default_torch_dtype
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_server_args
 
 from sprat.checkpoint import Checkpoint
@@ -20,23 +20,22 @@ from sprat.errors import Error
 from sprat.hosts.engine.hybrid import Rank, threads_of_rank
 from sprat.hosts.engine.options import Options
 from sprat.hosts.engine.source import Source
-from sprat.hosts.sglang import METHOD, refusals, scaling, weights
+from sprat.hosts.sglang import METHOD, hooks, kv_cache, refusals, scaling, weights
 from sprat.hosts.sglang.methods import SpratConfig
 from sprat.placement import DEFAULT_CONTEXT
 
 
 def install() -> None:
     """Each hook leaves a model of any other method, such as a draft, to SGLang."""
+    around: dict[str, Callable[..., Any]] = {
+        "sglang.srt.model_loader.weight_utils.get_quant_config": _get_config,
+        "sglang.srt.model_loader.utils.get_model_architecture": _with_fused_experts,
+        "sglang.srt.model_loader.loader.get_model_loader": _get_loader,
+        "sglang.srt.model_loader.loader.resolve_model_shared_experts": _without_shared_experts,
+    }
+    hooks.apply_now(HookType.AROUND, around)
     quantization.QUANTIZATION_METHODS[METHOD] = SpratConfig
     quantization.CPU_QUANTIZATION_METHODS[METHOD] = SpratConfig
-    for target, hook in (
-        ("weight_utils.get_quant_config", _get_config),
-        ("utils.get_model_architecture", _with_fused_experts),
-        ("loader.get_model_loader", _get_loader),
-        ("loader.resolve_model_shared_experts", _without_shared_experts),
-    ):
-        HookRegistry.register(f"sglang.srt.model_loader.{target}", hook, HookType.AROUND)
-    HookRegistry.apply_hooks()
 
 
 class SpratLoader(DefaultModelLoader):
@@ -100,7 +99,8 @@ def _get_config(
     if options.gpu_experts is not None and arguments.kt_weight_path is not None:
         raise Error("SPRAT_GPU_EXPERTS and --kt-weight-path both place the experts; use only one")
     source = Source(Checkpoint(_folder_of(model_config, load_config)), options)
-    config = SpratConfig(source, get_model_architecture(model_config)[1])
+    scales_cache = source.has_cache_scales and kv_cache.is_fp8(model_config)
+    config = SpratConfig(source, get_model_architecture(model_config)[1], scales_cache)
     config.update_packed_modules_mapping(packed_modules_mapping)
     return config
 

@@ -39,9 +39,10 @@ _READ_BY_KIMI_K3 = (".shared_experts.gate_up_proj", ".shared_experts.down_proj")
 
 
 class SpratConfig(QuantizationConfig):
-    def __init__(self, source: Source, architecture: str = "") -> None:
+    def __init__(self, source: Source, architecture: str = "", scales_cache: bool = False) -> None:
         super().__init__()
         self.source = source
+        self._scales_cache = scales_cache
         self._dense = _READ_BY_MODELS + _READ_BY_KIMI_K3 * architecture.startswith("KimiK3")
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
@@ -54,7 +55,7 @@ class SpratConfig(QuantizationConfig):
             return SpratLinearMethod(prefix)
         if isinstance(layer, FusedMoE):
             return SpratMoEMethod(prefix)
-        if isinstance(layer, RadixAttention) and self.source.has_cache_scales:
+        if isinstance(layer, RadixAttention) and self._scales_cache:
             return BaseKVCacheMethod(self)
         return None
 
@@ -110,6 +111,7 @@ class SpratLinearMethod(LinearMethodBase):
         """The parameter looks like an unquantized one, so the layer's own loader shards it."""
         shape = (sum(output_partition_sizes), input_size_per_partition)
         matrix = TracedMatrix.empty(self.name, shape, params_dtype, torch.empty(0).device)
+        matrix.sheet.awaits_loader = True
         layer.weight = torch.nn.Parameter(matrix, requires_grad=False)
         vars(layer.weight).update(attributes, input_dim=1, output_dim=0)
 

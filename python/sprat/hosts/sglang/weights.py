@@ -23,6 +23,8 @@ _log = logging.getLogger("sprat")
 
 def tensors_for(model: torch.nn.Module, source: Source) -> Iterator[tuple[str, torch.Tensor]]:
     """What the model's `load_weights` is given. `pack` then finishes the job."""
+    for _, layer, _ in _layers(model, SpratLinearMethod):
+        layer.weight.sheet.awaits_loader = False
     # SGLang passes over a missing tensor in silence, so each leaves a trace.
     for _, parameter in _loaded_by_sglang(model):
         parameter.data.fill_(torch.nan)

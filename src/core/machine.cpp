@@ -128,6 +128,13 @@ std::vector<std::vector<int>> Nodes::spread(int threads) const {
   return places;
 }
 
+bool should_slice(int64_t nodes, int threads) {
+  if (nodes < 2 || threads < nodes) return false;
+  int policy = MPOL_DEFAULT;  // A container that refuses to tell refuses to set one too.
+  syscall(SYS_get_mempolicy, &policy, nullptr, 0UL, nullptr, 0UL);
+  return policy == MPOL_DEFAULT;
+}
+
 // A policy for the range would do it too, but each would take one of a process's 65,530 mappings.
 void move_to_node(std::span<const std::byte> memory, int node) {
   const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <span>
@@ -45,6 +46,10 @@ class Nodes {
   std::vector<int> ids_;
   std::vector<int> indices_;  ///< By core.
 };
+
+/// Whether to give each of `nodes` a slice of the weights that `threads` pack. A memory policy of
+/// the calling thread, such as numactl sets, comes first, and each node needs a thread.
+bool should_slice(int64_t nodes, int threads);
 
 /// Moves the pages that start in `memory` to a node. Where that is refused, they stay.
 void move_to_node(std::span<const std::byte> memory, int node);

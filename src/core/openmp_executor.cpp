@@ -16,6 +16,8 @@
 #include <thread>
 #include <utility>
 
+#include "core/float_mode.h"
+#include "core/forks.h"
 #include "core/machine.h"
 #include "core/stall_meter.h"
 #include "core/team.h"
@@ -27,8 +29,11 @@ namespace {
 
 using Clock = StallMeter::Clock;
 
-/// How many forks lie between the process that loaded sprat and this one.
+/// How many forks lie between the first process that is known of and this one.
 std::atomic<int> forks = 0;
+/// At load, because others may use OpenMP, and fork, before sprat's first call.
+[[gnu::constructor]] void watch_forks() { pthread_atfork(nullptr, nullptr, note_fork); }
+
 /// Whether this thread is in a task of a `Team`, which OpenMP does not know of.
 thread_local bool in_team_task = false;
 
@@ -69,13 +74,16 @@ std::vector<int> cores_of_openmp_team() {
 /// Stops OpenMP's threads from spinning for a while. Where two share a core, each of torch's own
 /// operations would spin through time slices. libgomp has no setting for that once it is loaded,
 /// but it spins only briefly while it has more threads than CPUs, so this holds a few idle ones.
+/// It holds none if a few are not enough: libgomp ends the process when it cannot start a thread.
 void calm_openmp(int threads_in_use) {
+  constexpr intptr_t kMostHeld = 4;
   const auto hold = [](void* count) -> void* {
 #pragma omp parallel num_threads(static_cast<int>(std::bit_cast<intptr_t>(count)))
     std::this_thread::sleep_for(StallMeter::kBusyTime);
     return nullptr;
   };
   const intptr_t count = std::max(omp_get_num_procs() - threads_in_use, 0) + 2;
+  if (count > kMostHeld) return;
   pthread_t holder{};
   if (pthread_create(&holder, nullptr, hold, std::bit_cast<void*>(count)) == 0)
     pthread_detach(holder);
@@ -89,12 +97,13 @@ Clock::duration run_with_openmp(int64_t count, Task task) {
   std::atomic<int64_t> claimed = 0;
   std::atomic<Clock::duration> stall{};
   std::exception_ptr failure;
+  const FloatMode mode = FloatMode::current();
 #pragma omp parallel
   try {
     if (const auto late = Clock::now() - start; late >= StallMeter::kLeastStall) stall = late;
     const int threads = omp_get_num_threads();
     for (int64_t index = omp_get_thread_num(); index < count;) {
-      task(index);
+      mode.apply_to([&] { task(index); });
       if (count <= threads) break;
       index = threads + claimed.fetch_add(1, std::memory_order_relaxed);
     }
@@ -153,6 +162,7 @@ class Threads {
     const int threads = std::min(omp_get_max_threads(), machine::threads_for(cores));
     asked_ = 0;  // In case a thread cannot be started.
     borrowed_ = Team::make(threads);
+    // Now, because the call that first needs it must not allocate.
     stand_in_ = Team::make(threads);
     for (int worker = 1; worker < threads; ++worker) stand_in_->add_worker(cores);
     asked_ = omp_get_max_threads();
@@ -181,10 +191,6 @@ class Threads {
 
 class OpenMpExecutor final : public Executor {
  public:
-  OpenMpExecutor() {
-    pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  }
-
   int concurrency() const override {
     const Threads* threads = Threads::of_caller();
     return threads == nullptr ? 1 : threads->count();
@@ -209,6 +215,8 @@ class OpenMpExecutor final : public Executor {
 };
 
 }  // namespace
+
+void note_fork() { ++forks; }
 
 Executor& openmp_executor() {
 #ifdef __SANITIZE_THREAD__

@@ -58,6 +58,7 @@ void Team::dismiss() {
 
 bool Team::try_run(Task task, int64_t first, uint32_t count) {
   if (in_use_.exchange(true, std::memory_order_acquire)) return false;
+  const FloatMode mode = FloatMode::current();
   // Stores would fetch the lanes one after another.
   for (Lane& lane : lanes_) prefetch_to_write(&lane);
   for (int64_t index = 0, begin = 0; index < size(); ++index) {
@@ -66,6 +67,7 @@ bool Team::try_run(Task task, int64_t first, uint32_t count) {
     Lane& lane = lanes_[index];
     lane.task = task;
     lane.first = first;
+    lane.mode = mode;
     lane.unfinished.store(end - begin, std::memory_order_relaxed);
     lane.unclaimed.reset({std::exchange(begin, end), end});
   }
@@ -114,7 +116,7 @@ void Team::work(int self) {
     };
     uint32_t done = 0;
     for (Range taken = claim(); taken.size() > 0; taken = claim(), ++done) {
-      attempt(*lane.task, lane.first + taken.begin);
+      lane.mode.apply_to([&] { attempt(*lane.task, lane.first + taken.begin); });
     }
     if (done == 0) continue;
     lane.unfinished -= done;

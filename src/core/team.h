@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/float_mode.h"
 #include "core/unclaimed.h"
 #include "core/waiting.h"
 #include "sprat/executor.h"
@@ -51,6 +52,7 @@ class Team {
     std::atomic<uint32_t> unfinished = 0;
     std::optional<Task> task;
     int64_t first = 0;  ///< The task that index 0 stands for.
+    FloatMode mode = FloatMode::current();
   };
 
   explicit Team(int threads) : lanes_(threads) {}

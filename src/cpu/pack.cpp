@@ -52,11 +52,10 @@ Layout choose_layout(const Segment& segment, const ColumnPlan& plan, bool has_bi
 
 /// Streaming through small pages costs a TLB miss every 4 KB, but a huge page lies on one memory
 /// node and is larger than most slices. A refusal only costs speed.
-void choose_pages(void* memory, size_t bytes, bool on_several_nodes) {
+void choose_pages(void* memory, size_t bytes, bool sliced) {
   constexpr size_t kHugePage = size_t{2} << 20;
   if (std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
-    madvise(memory, bytes / kHugePage * kHugePage,
-            on_several_nodes ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+    madvise(memory, bytes / kHugePage * kHugePage, sliced ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
   }
 }
 
@@ -114,11 +113,11 @@ void write_panel(const Layout& layout, const Band& band, std::span<const float> 
   std::memcpy(out + kSliceBytes, bias.data(), std::min<size_t>(bias.size_bytes(), kSliceBytes));
 }
 
-void place(std::span<PackedWeight> weights, const PackContext& context) {
+void place(std::span<PackedWeight> weights, const PackContext& context, bool sliced) {
   size_t bytes = 0;
   for (const PackedWeight& weight : weights) bytes += weight.nbytes;
   const std::shared_ptr<void> memory = allocate_packed(context, bytes, Device::cpu());
-  choose_pages(memory.get(), bytes, node_count(*context.executor) > 1);
+  choose_pages(memory.get(), bytes, sliced);
   auto* next = static_cast<std::byte*>(memory.get());
   for (PackedWeight& weight : weights) {
     weight.memory = {memory, next};
@@ -130,7 +129,6 @@ void place(std::span<PackedWeight> weights, const PackContext& context) {
 /// rest: those that a thread wrote for another node, and those that had been used before.
 void settle_on_nodes(std::span<const PackedWeight> weights, Executor& executor) {
   const std::span<const int> nodes = executor.nodes();
-  if (nodes.size() <= 1) return;
   executor.run(std::ssize(weights), [&](int64_t index) {
     const PackedWeight& weight = weights[index];
     for (int64_t node = 0; node < std::ssize(nodes); ++node) {
@@ -164,11 +162,12 @@ std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
     weights[index] = describe(source, plans[index]);
   });
   if (!sources.front().segment.has_values()) return weights;
-  place(weights, context);
+  Executor& executor = *context.executor;
+  const bool sliced = machine::should_slice(node_count(executor), executor.concurrency());
+  place(weights, context, sliced);
 
   // Weights differ in height, so each is cut into the same number of parts. With a multiple of the
   // nodes, a node's parts are exactly its panels.
-  Executor& executor = *context.executor;
   int64_t tallest = 0;
   for (const PackedWeight& weight : weights) tallest = std::max(tallest, weight.panels());
   const int64_t parts = round_up(tallest, node_count(executor));
@@ -189,7 +188,7 @@ std::vector<PackedWeight> pack_weights(std::span<const UnpackedWeight> sources,
                   weight.panel(panel));
     }
   });
-  settle_on_nodes(weights, executor);
+  if (sliced) settle_on_nodes(weights, executor);
   return weights;
 }
 

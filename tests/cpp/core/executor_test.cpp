@@ -4,6 +4,8 @@
 #include <omp.h>
 
 #include <atomic>
+#include <cfenv>
+#include <latch>
 #include <thread>
 #include <vector>
 
@@ -66,6 +68,36 @@ TEST(Executor, RunsStagesOnTheCallerWithAllItsThreads) {
 TEST(Executor, RunsInAForkedChild) {
   ASSERT_TRUE(sums_inside_its_own_tasks());
   EXPECT_TRUE(holds_in_a_forked_child(sums_inside_its_own_tasks));
+}
+
+/// How many threads round a sum up when each takes one task.
+int threads_that_round_up(Executor& executor) {
+  std::latch all(executor.concurrency());
+  std::atomic<int> count = 0;
+  executor.run(executor.concurrency(), [&](int64_t) {
+    all.arrive_and_wait();
+    const volatile float tiny = 1e-20F;
+    count += 1 + tiny > 1 ? 1 : 0;
+  });
+  return count;
+}
+
+TEST(Executor, TasksRunInTheFloatModeOfTheCaller) {
+  ThreadPool pool({.threads = 3});
+  for (Executor* executor : std::vector<Executor*>{&openmp_executor(), &pool}) {
+    EXPECT_EQ(threads_that_round_up(*executor), 0);
+    std::fesetround(FE_UPWARD);
+    EXPECT_EQ(threads_that_round_up(*executor), executor->concurrency());
+    std::fesetround(FE_TONEAREST);
+  }
+#ifndef __SANITIZE_THREAD__  // It cannot see OpenMP's barriers.
+  // torch shares these threads, so they have their own mode back.
+#pragma omp parallel
+  {
+    const volatile float tiny = 1e-20F;
+    EXPECT_EQ(1 + tiny, 1);
+  }
+#endif
 }
 
 TEST(StallMeter, TellsABusyMachineFromHiccups) {

@@ -1,7 +1,9 @@
 #include "core/machine.h"
 
 #include <gmock/gmock.h>
+#include <linux/mempolicy.h>
 #include <omp.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -81,6 +83,29 @@ TEST(Machine, SpreadsThreadsOverTheNodesOfTheirCores) {
   const machine::Nodes one(Cores{1, 3}, files.root);
   EXPECT_TRUE(one.ids().empty());
   EXPECT_THAT(one.spread(3), testing::Each(cores_of.at(10)));
+}
+
+TEST(Machine, SlicesNeedAThreadForEachNode) {
+  std::jthread([] {  // A policy is one thread's alone.
+    syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0UL);
+    EXPECT_TRUE(machine::should_slice(2, 2));
+    EXPECT_FALSE(machine::should_slice(2, 1));
+    EXPECT_FALSE(machine::should_slice(4, 3));
+    EXPECT_FALSE(machine::should_slice(1, 8));
+  })
+      .join();
+}
+
+TEST(Machine, SlicesYieldToAMemoryPolicy) {
+  std::jthread([] {
+    const uint64_t nodes = ~uint64_t{0};
+    for (const int policy : {MPOL_BIND, MPOL_INTERLEAVE}) {
+      if (syscall(SYS_set_mempolicy, policy, &nodes, 64UL) != 0) {
+        GTEST_SKIP() << "this process may not set a memory policy";
+      }
+      EXPECT_FALSE(machine::should_slice(2, 8));
+    }
+  }).join();
 }
 
 TEST(Machine, ThreadsFollowTheAffinityMask) {

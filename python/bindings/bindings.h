@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "sprat/kv_cache.h"
@@ -19,8 +20,23 @@ namespace sprat::python {
 namespace nb = nanobind;
 using nb::literals::operator""_a;
 
-/// Lets other Python threads run during a function that touches no Python object.
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+/// OpenMP's thread count is each thread's own, and torch passes its setting on only when a thread
+/// first asks for it. This asks, once in each thread, if torch is loaded. It needs the GIL.
+void adopt_torch_threads();
+
+/// Lets other Python threads run during work that touches no Python object. Such work may be
+/// parallel, so it first adopts torch's thread count.
+class Unlocked {
+ public:
+  Unlocked() {
+    adopt_torch_threads();
+    released_.emplace();
+  }
+
+ private:
+  std::optional<nb::gil_scoped_release> released_;
+};
+using WithoutGil = nb::call_guard<Unlocked>;
 
 /// A tensor [..., columns] as a matrix. Throws unless its rows are evenly spaced and dense.
 MatrixView matrix_of(const nb::capsule& tensor);

@@ -6,6 +6,16 @@
 
 namespace sprat::python {
 
+void adopt_torch_threads() {
+  thread_local bool adopted = false;
+  if (adopted) return;
+  const nb::object torch = nb::module_::import_("sys").attr("modules").attr("get")("torch");
+  const nb::object ask = nb::getattr(torch, "get_num_threads", nb::none());
+  if (ask.is_none()) return;
+  ask();
+  adopted = true;
+}
+
 void bind_device(nb::module_& module) {
   module.def("built_with_cuda", built_with_cuda);
   module.def("available_threads", available_threads);
@@ -15,7 +25,9 @@ void bind_device(nb::module_& module) {
   module.def(
       "cpu_read_bandwidth",
       [](const nb::capsule& memory) {
-        return limits::cpu_read_bandwidth(host_bytes_of(memory, DType::U8));
+        const std::span<std::byte> bytes = host_bytes_of(memory, DType::U8);
+        const Unlocked unlocked;
+        return limits::cpu_read_bandwidth(bytes);
       },
       "memory"_a);
   module.def("cpu_int8_peak", [] { return limits::cpu_int8_peak(); }, WithoutGil());

@@ -23,7 +23,7 @@ void transfer(const nb::capsule& input, const nb::capsule& scales, const nb::cap
   const KvView from = kv_view_of(input);
   const KvView to = kv_view_of(output);
   const KvScaleView factors = scales_of(scales);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   kTransfer({from.data, from.dtype, from.batch, from.heads, from.tokens, from.head_size,
              from.device, from.token_stride, from.head_stride, from.batch_stride},
             factors, to, {.stream = std::bit_cast<Stream>(stream)});

@@ -46,7 +46,7 @@ template <class Forward>
 size_t run_if_room(Device device, size_t needed, RunContext context, Forward forward) {
   if (!device.is_cuda()) context.workspace = host_workspace(needed);
   if (needed > context.workspace.size()) return needed;
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   forward(context);
   return 0;
 }

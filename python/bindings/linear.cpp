@@ -18,7 +18,7 @@ void construct(Linear* self, const std::vector<Weight>& parts,
   LinearOptions options{device_of(device), parse_activations(activations)};
   if (bias) options.bias = floats_of(*bias);
   const PackContext context = pack_context(empty, stream);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   new (self) Linear(parts, options, context);
 }
 

@@ -2,6 +2,7 @@
 #include <new>
 
 #include "bindings.h"
+#include "core/forks.h"
 #include "sprat/error.h"
 
 namespace sprat::python {
@@ -25,6 +26,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::object error_class = nb::module_::import_("sprat.errors").attr("Error");
   nb::register_exception_translator(translate, error_class.release().ptr());
+  if (nb::cast<bool>(nb::module_::import_("sprat").attr("_forked_with_torch"))) note_fork();
 
   bind_tensor(module);
   bind_device(module);

@@ -45,7 +45,7 @@ void construct_moe(Moe* self, const std::vector<Expert>& experts, const Activati
                            activation,        weight_on_input,
                            route_share,       hybrid};
   const PackContext context = pack_context(empty, stream);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   new (self) Moe(experts, options, context);
 }
 
@@ -68,7 +68,7 @@ uint64_t submit_moe(const Moe& self, const nb::capsule& x, const nb::capsule& id
   const ConstMatrixView input = const_matrix_of(x);
   const Routing routing{const_matrix_of(ids), const_matrix_of(weights)};
   const MatrixView output = matrix_of(y);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return self.submit(input, routing, output, run_context(stream, workspace, workspace_bytes));
 }
 
@@ -100,7 +100,7 @@ void route_tokens(const nb::capsule& logits, const OptionalTensor& correction_bi
   }
   const MatrixView chosen = matrix_of(ids);
   const MatrixView factors = matrix_of(weights);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   route(input, options, chosen, factors, run_context(stream, 0, 0));
 }
 
@@ -159,14 +159,14 @@ void bind_moe(nb::module_& module) {
           "rebalance",
           [](Moe& self, int64_t most_moves, const nb::callable& empty) {
             const Allocator allocator = allocator_of(empty);
-            const nb::gil_scoped_release unlocked;
+            const Unlocked unlocked;
             return self.rebalance(most_moves, allocator);
           },
           "most_moves"_a, "empty"_a)
       .def(
           "launch",
           [](const Moe& self, int64_t tokens, int64_t top_k, std::string_view dtype) {
-            const nb::gil_scoped_release unlocked;  // `rebalance` allocates under the layer's lock.
+            const Unlocked unlocked;  // `rebalance` allocates under the layer's lock.
             const MoeLaunch launch = self.launch(tokens, top_k, parse_dtype(dtype));
             return std::pair(to_string(launch.activations), launch.kernel);
           },

@@ -20,7 +20,7 @@ void reference_linear(const Weight& weight, const nb::capsule& x, std::string_vi
                       const nb::capsule& out) {
   const ConstMatrixView input = const_matrix_of(x);
   const std::span<std::byte> output = host_bytes_of(out, DType::F64);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   copy_result(reference::linear(weight, input, parse_activations(activations)), output);
 }
 
@@ -33,7 +33,7 @@ void reference_moe(const std::vector<Expert>& experts, const Activation& activat
   const MoeOptions options{Device::cpu(), parse_activations(activations), activation,
                            weight_on_input};
   const std::span<std::byte> output = host_bytes_of(out, DType::F64);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   copy_result(reference::moe(experts, input, routing, options), output);
 }
 

@@ -171,7 +171,7 @@ void bind_tensor(nb::module_& module) {
               fail("{}: found room for {} bytes, needed {}", self.name, bytes.size(),
                    self.nbytes());
             }
-            const nb::gil_scoped_release unlocked;
+            const Unlocked unlocked;
             std::copy_n(self.data, bytes.size(), bytes.data());
           },
           "out"_a);

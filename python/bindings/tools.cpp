@@ -65,7 +65,7 @@ nb::object report_of(const SchemeCount& count) {
 
 template <class Work>
 auto without_gil(const Work& work) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return work();
 }
 

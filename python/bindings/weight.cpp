@@ -46,7 +46,7 @@ void bind_weight(nb::module_& module) {
           "dequantize",
           [](const Weight& self, const nb::capsule& out) {
             const std::span<float> values = floats_of(out);
-            const nb::gil_scoped_release unlocked;
+            const Unlocked unlocked;
             self.dequantize(values);
           },
           "out"_a);

@@ -1,5 +1,7 @@
 """Runs quantized language models straight from the published checkpoint, on CPU and GPU."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -59,6 +61,18 @@ _HOMES = {
     "route": "router",
 }
 _SUBMODULES = ("kv_cache", "layouts", "placement", "reference", "tools")
+
+# A fork leaves torch's OpenMP threads behind. The extension sees the forks after it is loaded, and
+# reads this to learn of an earlier one.
+_forked_with_torch = False
+
+
+def _note_fork() -> None:
+    global _forked_with_torch  # noqa: PLW0603
+    _forked_with_torch = "torch" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def __getattr__(name: str) -> object:

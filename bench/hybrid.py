@@ -23,6 +23,8 @@ NEVER = 2**40
 FOOTPRINT = 600_000_000
 #: After it, the threads of the last contender have stopped spinning.
 SETTLE_SECONDS = 0.03
+#: Keeps an idle GPU busy while a graph is being launched.
+LAUNCH_CYCLES = 1_000_000
 
 #: Runs a round, and returns the seconds that one call took.
 Timed = Callable[[], float]
@@ -153,6 +155,7 @@ def handover(layers: list[sprat.Moe], calls: list[Callable[[], object]]) -> floa
     calls[0]()  # Wakes the threads.
     graph.replay()
     before = sum(layer.usage().cpu_seconds for layer in layers)
+    torch.cuda._sleep(LAUNCH_CYCLES)  # type: ignore[no-untyped-call]
     start.record()
     graph.replay()
     end.record()

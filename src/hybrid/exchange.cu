@@ -79,22 +79,36 @@ SPRAT_DEVICE int64_t nanoseconds() {
   return now;
 }
 
+SPRAT_DEVICE uint64_t load_acquire(const void* address) {
+  uint64_t word;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+
 /// False if there will be none. It acquires, so the block reads no earlier call's from a cache.
+///
+/// Reads of one line of host memory take turns, at over a microsecond each. So only the first block
+/// watches the mailbox, and the others watch what it relays.
 SPRAT_DEVICE bool wait_for_answer(const Receiving& job) {
+  const bool relays = blockIdx.x == 0;
   const uint32_t number = job.state->number;
   const int64_t deadline = nanoseconds() + job.timeout_nanoseconds;
+  Fault fault = Fault::None;
   for (;;) {
-    uint64_t word;
-    asm volatile("ld.acquire.sys.u64 %0, [%1];"
-                 : "=l"(word)
-                 : "l"(&job.mailbox->answered)
-                 : "memory");
-    if (static_cast<Fault>(word >> 32) != Fault::None) return false;
-    if (static_cast<uint32_t>(word) == number) return true;
-    if (nanoseconds() > deadline) break;
+    const uint64_t word =
+        relays ? load_acquire(&job.mailbox->answered) : load_acquire(&job.state->relayed);
+    fault = static_cast<Fault>(word >> 32);
+    if (static_cast<uint32_t>(word) == number || (relays && fault != Fault::None)) break;
+    if (nanoseconds() < deadline) continue;
+    fault = Fault::Timeout;
+    report(job.mailbox, fault);
+    break;
   }
-  report(job.mailbox, Fault::Timeout);
-  return false;
+  if (relays && gridDim.x > 1) {
+    const uint64_t word = uint64_t{static_cast<uint32_t>(fault)} << 32 | number;
+    asm volatile("st.release.gpu.u64 [%0], %1;" ::"l"(&job.state->relayed), "l"(word) : "memory");
+  }
+  return fault == Fault::None;
 }
 
 SPRAT_DEVICE void read_answer(const Receiving& job, int piece, cuda::RowPiece& values) {

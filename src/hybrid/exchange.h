@@ -12,6 +12,8 @@ struct ExchangeState {
   uint32_t number = 0;  ///< Of the latest request.
   uint32_t blocks_done = 0;
   uint32_t is_open = 0;  ///< Between a request and the reading of its answer.
+  /// The mailbox's `answered` and `fault`, as the first block of the receiving kernel saw them.
+  uint64_t relayed = 0;
 };
 
 /// Looks up and counts each route's expert, and with a mailbox sends the call to the CPU.

@@ -7,7 +7,7 @@ namespace sprat::hybrid {
 namespace {
 
 /// More blocks than this would only crowd the bus.
-constexpr int64_t kMostBusBlocks = 32;
+constexpr int64_t kMostBusBlocks = 64;
 constexpr int64_t kMostBlocks = 2048;
 
 unsigned blocks_for(int64_t items, int threads, bool crosses_bus) {

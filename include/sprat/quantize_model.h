@@ -37,6 +37,7 @@ struct QuantizeReport {
   std::vector<std::string> files;
   int64_t input_bytes = 0;  ///< Of tensors.
   int64_t output_bytes = 0;
+  std::vector<std::string> warnings{};  ///< Of engines that would misread the output.
 };
 
 /// Writes a model again as a compressed-tensors checkpoint, or as a plain one if all of it is bf16,

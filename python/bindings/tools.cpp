@@ -10,6 +10,7 @@
 #include "sprat/inspect.h"
 #include "sprat/quantize_model.h"
 #include "sprat/verify.h"
+#include "tools/companion_files.h"
 #include "tools/names.h"
 #include "tools/scheme_plan.h"
 #include "tools/staged_folder.h"
@@ -120,7 +121,8 @@ nb::object write_quantized_model(const fs::path& folder, const fs::path& out,
   for (const auto& [pattern, other] : overrides) options.overrides.push_back({pattern, other});
   const QuantizeReport done = without_gil([&] { return quantize_model(folder, out, options); });
   return dictionary("schemes"_a = reports_of(done.schemes), "files"_a = reports_of(done.files),
-                    "input_bytes"_a = done.input_bytes, "output_bytes"_a = done.output_bytes);
+                    "input_bytes"_a = done.input_bytes, "output_bytes"_a = done.output_bytes,
+                    "warnings"_a = reports_of(done.warnings));
 }
 
 }  // namespace
@@ -135,6 +137,7 @@ void bind_tools(nb::module_& module) {
   // For refusing before a download.
   module.def(
       "check_target", [](std::string_view scheme) { tools::parse_target(scheme); }, "scheme"_a);
+  module.def("companion_patterns", tools::companion_patterns, "only_for_loading"_a);
   module.def("check_is_new", tools::check_is_new, "out"_a);
   module.def(
       "shards_of",

@@ -15,10 +15,14 @@ from sprat.errors import Error, explained
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _AUTO_GPTQ = "gptq_model-*.safetensors"
-#: Configs and tokenizers.
-_DESCRIPTION = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 #: config.json, the dialects' side files and the index.
 _CONFIGS = ("*config.json", _INDEX)
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With a home folder in place of its `~` or `~user`."""
+    with explained(os.fspath(path)):
+        return Path(path).expanduser()
 
 
 class ModelFiles:
@@ -34,18 +38,21 @@ class ModelFiles:
         if not isinstance(model, (str, os.PathLike)) or model == "":
             raise Error(f"the model is {model!r}, needed a folder or a hub id")
         self.name = os.fspath(model)
-        self.folder = Path(model).expanduser()
-        self.is_local = self.folder.is_dir()
+        self.folder = expanded(model)
+        with explained(f"{self.name}: cannot look for the folder"):
+            self.is_local = self.folder.is_dir()
         if self.is_local:
             return
         if self.folder.exists():
             raise Error(f"{self.name}: found a file, needed the folder that holds config.json")
         if not isinstance(model, str) or model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise Error(f"{self.name}: no such folder")
-        patterns = [*_DESCRIPTION, *(["*.py", "LICENSE*"] if with_code else [])]
-        self.folder = self._download(
-            list(_CONFIGS) if only_configs else patterns, revision, with_bar=False
-        )
+        patterns = list(_CONFIGS) if only_configs else _core.companion_patterns(not with_code)
+        nested = [pattern for pattern in patterns if "/" in pattern]
+        flat = [pattern for pattern in patterns if pattern not in nested]
+        self.folder = self._download(flat, revision, with_bar=False)
+        if nested:
+            self._download(nested, self.folder.name, with_bar=False, depth=1)
 
     @cached_property
     def host_folder(self) -> Path:
@@ -106,7 +113,10 @@ class ModelFiles:
                 | headers(fnmatch.filter(names, _AUTO_GPTQ))
             )
 
-    def _download(self, patterns: list[str], revision: str | None, with_bar: bool) -> Path:
+    def _download(
+        self, patterns: list[str], revision: str | None, with_bar: bool, depth: int = 0
+    ) -> Path:
+        """`depth` is how many folders deep to look, since the hub's `*` also matches a slash."""
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
@@ -119,7 +129,7 @@ class ModelFiles:
                 self.name,
                 revision=revision,
                 allow_patterns=patterns,
-                ignore_patterns="*/*",
+                ignore_patterns="*/" * depth + "*/*",
                 tqdm_class=None if with_bar else Silent,
             )
         return Path(folder)

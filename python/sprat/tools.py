@@ -6,12 +6,11 @@ None of it needs torch, which takes seconds to import.
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, TypedDict
 
 from sprat import _core
 from sprat.errors import Error
-from sprat.hub import ModelFiles
+from sprat.hub import ModelFiles, expanded
 
 Model = str | os.PathLike[str]
 #: Told the bytes read so far, and their total.
@@ -88,6 +87,7 @@ class QuantizeReport(TypedDict):
     files: list[str]
     input_bytes: int
     output_bytes: int
+    warnings: list[str]
 
 
 def inspect(
@@ -149,7 +149,7 @@ def quantize_model(
         _core.check_target(name)
     if not isinstance(shard_bytes, int) or not 1 <= shard_bytes < 2**62:
         raise Error(f"shard_bytes is {shard_bytes!r}, needed a number of bytes")
-    target = Path(out).expanduser()
+    target = expanded(out)
     _core.check_is_new(target)
     files = ModelFiles(model, revision, with_code=True)  # It is copied, and never run.
     _core.Checkpoint.dialect_of(files.folder)

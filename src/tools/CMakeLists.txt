@@ -2,6 +2,9 @@ sprat_component(tools
   applied_values.cpp
   bf16_pieces.cpp
   companion_files.cpp
+  completeness.cpp
+  damage.cpp
+  engine_warnings.cpp
   inspect.cpp
   inventory.cpp
   kernel_check.cpp

@@ -50,8 +50,18 @@ Role role_of(std::string_view name, int64_t outputs, int64_t inputs, int64_t hid
     return Role::Table;
   }
   if (const auto delicate = delicate_role(name, outputs, inputs, hidden)) return *delicate;
-  if (mentions(name, {"vision", "visual", "audio", "projector"})) return Role::Encoder;
+  if (is_in_encoder(name)) return Role::Encoder;
   return in_block ? Role::Linear : Role::Outside;
+}
+
+bool is_in_encoder(std::string_view name) {
+  return mentions(name, {"vision", "visual", "audio", "projector"});
+}
+
+bool is_embedding(std::string_view name) {
+  const std::string_view leaf = leaf_of(name);
+  return is_among(leaf, {"wte", "wpe", "shared"}) ||
+         (mentions(leaf, {"emb"}) && !mentions(leaf, {"type", "norm", "bias"}));
 }
 
 std::string_view describe(Role role) {

@@ -29,6 +29,12 @@ Role role_of(std::string_view name, int64_t outputs, int64_t inputs, int64_t hid
 std::optional<Role> delicate_role(std::string_view name, int64_t outputs, int64_t inputs,
                                   int64_t hidden);
 
+/// Whether a module or tensor belongs to an encoder of images or sound.
+bool is_in_encoder(std::string_view name);
+
+/// Whether a `Table` embeds tokens or positions, and is no matrix of biases or gains.
+bool is_embedding(std::string_view name);
+
 /// "output head" and so on.
 std::string_view describe(Role role);
 

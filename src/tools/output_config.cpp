@@ -52,27 +52,45 @@ std::string input_arguments(const InputFormat& input) {
                                input.group_size == 0 ? "token" : "group", input.group_size, true));
 }
 
-/// "re:a\.\d+\.b$" for "a.12.b".
-std::string pattern_for(std::string_view name) {
-  std::string pattern = "re:";
-  for (const std::string_view part : parts_of(name)) {
-    if (pattern.size() > 3) pattern += "\\.";
-    if (is_number(part)) {
-      pattern += "\\d+";
-      continue;
-    }
-    for (const unsigned char character : part) {
-      if (std::ispunct(character) != 0 && character != '_') pattern += '\\';
-      pattern += static_cast<char>(character);
+/// Engines add, drop and reorder these at the start of the names of a model with an encoder.
+constexpr std::string_view kWrappers = R"((?:model\.|language_model\.)*)";
+
+std::string escaped(std::string_view part) {
+  std::string pattern;
+  for (const unsigned char character : part) {
+    if (std::ispunct(character) != 0 && character != '_') pattern += '\\';
+    pattern += static_cast<char>(character);
+  }
+  // transformers gives the routed experts the scheme of any pattern that spells their name.
+  if (part.ends_with("_experts")) pattern.replace(pattern.size() - 1, 1, "[s]");
+  return pattern;
+}
+
+/// "re:a\.\d+\.b$" for "a.12.b". With `blocks`, those stand for the first number, and others stay.
+std::string pattern_for(std::string_view name, bool rewrapped, std::string_view blocks = {}) {
+  const std::vector<std::string_view> parts = parts_of(name);
+  const auto block = std::ranges::find_if(parts, is_number);
+  std::string pattern;
+  for (auto part = parts.begin(); part != parts.end(); ++part) {
+    const bool may_go = rewrapped && part + 1 != parts.end();
+    if (may_go && pattern.empty() && (*part == "model" || *part == "language_model")) continue;
+    if (may_go && *part == "vision_model" && !pattern.empty()) {
+      pattern += R"((?:vision_model\.)?)";
+    } else if (blocks.empty() && is_number(*part)) {
+      pattern += R"(\d+\.)";
+    } else {
+      pattern += (part == block ? text("(?:{})", blocks) : escaped(*part)) + "\\.";
     }
   }
-  return pattern + '$';
+  pattern.resize(pattern.size() - 2);
+  return text("re:{}{}$", rewrapped ? kWrappers : "", pattern);
 }
 
 /// Which modules take which scheme, as JSON strings.
 class Targets {
  public:
-  Targets(const Inventory& model, const SchemePlan& plan) : plan_(plan) {
+  Targets(const Inventory& model, const SchemePlan& plan)
+      : plan_(plan), rewrapped_(std::ranges::any_of(model.linears, is_in_encoder, &Matrix::name)) {
     if (!is_plain(plan.usual().code)) groups.push_back({plan.usual(), {json_string("Linear")}});
     std::map<std::string, std::vector<const Matrix*>> alike;
     model.for_each_matrix(
@@ -93,12 +111,37 @@ class Targets {
  private:
   void add(const std::vector<const Matrix*>& matrices) {
     const Matrix& first = *matrices.front();
-    const bool as_one = matrices.size() > kMostListedAlike &&
-                        std::ranges::all_of(matrices, [&](const Matrix* matrix) {
-                          return plan_[*matrix].scheme == plan_[first].scheme;
-                        });
-    if (as_one) return add(plan_[first], pattern_for(first.name));
-    for (const Matrix* matrix : matrices) add(plan_[*matrix], matrix->name);
+    const bool agree = std::ranges::all_of(matrices, [&](const Matrix* matrix) {
+      return plan_[*matrix].scheme == plan_[first].scheme;
+    });
+    const bool as_one = agree && matrices.size() > kMostListedAlike;
+    if (!as_one) {
+      for (const Matrix* matrix : matrices) add(plan_[*matrix], matrix->name);
+    }
+    // transformers finds the experts' scheme only by a pattern.
+    const bool routed = first.name.find(".experts.") != std::string::npos;
+    if (agree && (as_one || rewrapped_ || (routed && plan_[first].quantizes()))) {
+      add(plan_[first], pattern_for(first.name, rewrapped_));
+    } else if (rewrapped_ && !routed) {
+      add_by_block(matrices);
+    }
+  }
+
+  /// One pattern for the matrices that differ only in their block, and share a scheme.
+  void add_by_block(const std::vector<const Matrix*>& matrices) {
+    std::map<std::string, std::pair<const Matrix*, std::string>> sets;
+    for (const Matrix* matrix : matrices) {
+      const std::vector<std::string_view> parts = parts_of(matrix->name);
+      const auto block = std::ranges::find_if(parts, is_number);
+      if (block == parts.end()) continue;
+      const std::string scheme = to_string(plan_[*matrix].scheme.value_or(matrix->outline.scheme));
+      auto& [sample, blocks] = sets[scheme + pattern_for(matrix->name, true, "0")];
+      sample = matrix;
+      blocks.append(blocks.empty() ? "" : "|").append(*block);
+    }
+    for (const auto& [key, set] : sets) {
+      add(plan_[*set.first], pattern_for(set.first->name, true, set.second));
+    }
   }
 
   void add(const Choice& choice, std::string_view target) {
@@ -111,6 +154,7 @@ class Targets {
   }
 
   const SchemePlan& plan_;
+  bool rewrapped_;  ///< Whether engines have other names for the modules than the files do.
 };
 
 std::string settings_for(const Targets& targets) {

@@ -4,9 +4,11 @@
 #include <iterator>
 #include <utility>
 
+#include "core/convert.h"
 #include "core/text.h"
 #include "quantize/rows.h"
 #include "tools/bf16_pieces.h"
+#include "tools/damage.h"
 #include "tools/quantized_pieces.h"
 
 namespace sprat::tools {
@@ -19,6 +21,10 @@ Piece copy_piece(const Tensor& stored) {
             // Writes to one file take turns anyway, so a band may be large.
             constexpr int64_t kStep = int64_t{1} << 22;
             sink.pacer.for_each_band(stored.nbytes(), kStep, stored.nbytes(), [&](Range band) {
+              if (is_convertible(stored.dtype)) {
+                const int64_t size = size_of(stored.dtype);
+                check_values(stored, {band.begin / size, band.end / size});
+              }
               sink.write(0, band.begin, data_of(stored).subspan(band.begin, band.size()));
             });
           }};

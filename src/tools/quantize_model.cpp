@@ -6,6 +6,7 @@
 #include "checkpoint/safetensors.h"
 #include "core/text.h"
 #include "tools/companion_files.h"
+#include "tools/engine_warnings.h"
 #include "tools/output_config.h"
 #include "tools/pieces.h"
 #include "tools/staged_folder.h"
@@ -98,13 +99,17 @@ QuantizeReport quantize_model(const std::filesystem::path& folder, const std::fi
   const std::string config = output_config(model, plan);
 
   QuantizeReport report{plan.counts(), {}, model.bytes};
+  report.warnings = engine_warnings(model, plan);
   int64_t work = 0;
   for (const tools::Piece& piece : pieces) work += piece.bytes_read;
   for (const tools::Shard& shard : shards) report.output_bytes += shard.bytes;
 
   tools::StagedFolder staged(out, report.output_bytes);
   const auto write = [&](std::string_view name, std::string_view content) {
-    checkpoint::write_file(staged.path() / name, content);
+    const std::filesystem::path path = staged.path() / name;
+    std::error_code ignored;  // The write then says what is wrong.
+    std::filesystem::create_directory(path.parent_path(), ignored);
+    checkpoint::write_file(path, content);
     report.files.emplace_back(name);
   };
   tools::Pacer pacer({&model}, work, options.progress, *options.executor);

@@ -1,14 +1,13 @@
 #include "sprat/verify.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 #include <utility>
 
 #include "checkpoint/expert_layers.h"
-#include "core/convert.h"
 #include "core/text.h"
-#include "quantize/rows.h"
+#include "tools/completeness.h"
+#include "tools/damage.h"
 #include "tools/inventory.h"
 #include "tools/kernel_check.h"
 #include "tools/pacer.h"
@@ -22,6 +21,9 @@ namespace {
 constexpr size_t kExpertsAtOnce = 8;
 /// Two bits leave about 0.5, and unrelated weights nearly 1.
 constexpr double kMostRescaledError = 0.8;
+/// Smoothing may scale a few columns by more, but not a whole matrix. A global scale that is lost
+/// or inverted scales it by thousands.
+constexpr double kMostNormRatio = 100;
 
 /// Names a matrix by its place, since experts go by several names.
 std::string place_of_expert(const std::string& prefix, size_t expert, size_t role) {
@@ -68,6 +70,7 @@ class Verifier {
                options.progress, openmp_executor()) {}
 
   void run() {
+    faults_.attempt([&] { check_blocks(model_); });
     for (const auto& entry : catalog_.cache_scales()) {
       faults_.attempt([&] { catalog_.kv_scales(entry.first); });
     }
@@ -79,22 +82,9 @@ class Verifier {
   }
 
  private:
-  /// Buffers such as masks and clipping bounds may be infinite on purpose.
   void scan(const Tensor& tensor) {
-    if (!is_convertible(tensor.dtype)) return;
-    const std::string_view leaf = checkpoint::leaf_of(tensor.name);
-    const bool may_be_infinite = leaf != "weight" && leaf != "bias";
-    pacer_.for_each_band(tensor.elements(), 1, tensor.nbytes(), [&](Range band) {
-      std::vector<float> values(band.size());
-      to_floats(tensor.data + band.begin * size_of(tensor.dtype), tensor.dtype, band.size(),
-                values.data());
-      if (std::isfinite(larger_magnitude(0, values))) return;
-      const auto bad = std::ranges::find_if(values, [&](float value) {
-        return may_be_infinite ? std::isnan(value) : !std::isfinite(value);
-      });
-      if (bad == values.end()) return;
-      fail("{}: element {} is {}", tensor.name, band.begin + (bad - values.begin()), *bad);
-    });
+    pacer_.for_each_band(tensor.elements(), 1, tensor.nbytes(),
+                         [&](Range band) { check_values(tensor, band); });
   }
 
   void scan(const Weight& weight) {
@@ -111,6 +101,7 @@ class Verifier {
   void check(const Matrix& matrix) {
     const Weight weight = catalog_.weight(matrix.name);
     std::vector<float> bias = catalog_.bias(matrix.name);
+    check_is_filled(weight, matrix.role);
     if (matrix.role == Role::Table) return scan(weight);
     scan_if_plain(weight);
     if (std::ssize(bias) != weight.rows()) bias.clear();  // Of a matrix stored transposed.
@@ -129,9 +120,12 @@ class Verifier {
       const auto some = std::span(layer.experts)
                             .subspan(first, std::min(kExpertsAtOnce, layer.experts.size() - first));
       for (const Expert& expert : some) {
-        if (expert.gate) scan_if_plain(*expert.gate);
-        scan_if_plain(expert.up);
-        scan_if_plain(expert.down);
+        for (const Weight* weight :
+             {expert.gate ? &*expert.gate : nullptr, &expert.up, &expert.down}) {
+          if (weight == nullptr) continue;
+          check_is_filled(*weight);
+          scan_if_plain(*weight);
+        }
       }
       const KernelCheck part = check_moe(some, options);
       if (first == 0 || share_of_bound(part) > share_of_bound(worst)) worst = part;
@@ -156,35 +150,33 @@ class Verifier {
       faults_.attempt([&] {
         const auto twin = originals.extract(place);
         if (twin) return compare(matrix, *twin.mapped());
-        if (matrix.role == Role::Head) return;  // One of the two may leave a tied head out.
+        if (matrix.role == Role::Head && has_tied_head(*original_)) return;
         fail("{}: the original has no such matrix", matrix.name);
       });
     });
+    const ExpectedParts expected(model_);
     for_each_place(*original_, [&](const std::string& place, const Matrix& matrix) {
       faults_.attempt([&] {
-        if (!originals.contains(place) || !is_expected(matrix)) return;
+        if (!originals.contains(place) || !expected.contains(matrix)) return;
         fail("{}: this matrix of the original is missing", matrix.name);
       });
     });
-  }
-
-  /// Producers drop tied heads, encoders, and the draft layers that follow the model's own.
-  bool is_expected(const Matrix& matrix) const {
-    if (matrix.role == Role::Head || matrix.role == Role::Encoder) return false;
-    const std::vector<std::string_view> parts = parts_of(matrix.name);
-    const auto block = std::ranges::find_if(parts, is_number);
-    const std::string blocks =
-        std::to_string(size_or(model_.config()["num_hidden_layers"], 1 << 30));
-    return std::ranges::find(parts, "mtp") == parts.end() &&
-           (block == parts.end() || checkpoint::natural_less(*block, blocks));
+    compare_others(model_, *original_, faults_);
   }
 
   void compare(const Matrix& matrix, const Matrix& twin) {
-    const WeightError& found = result_.weights.emplace_back(
-        weight_error(applied(model_, matrix), applied(*original_, twin), pacer_));
-    if (found.rescaled_error <= kMostRescaledError) return;
-    fail("{}: does not resemble the original's matrix; the relative error is {:.2f}", matrix.name,
-         found.error);
+    const auto [found, norm_ratio] =
+        weight_error(applied(model_, matrix), applied(*original_, twin), pacer_);
+    result_.weights.push_back(found);
+    if (found.rescaled_error > kMostRescaledError) {
+      fail("{}: does not resemble the original's matrix; the relative error is {:.2f}", matrix.name,
+           found.error);
+    }
+    if (norm_ratio > kMostNormRatio || norm_ratio < 1 / kMostNormRatio) {
+      fail("{}: its norm is {:.3g} times the original's, so a scale is wrong", matrix.name,
+           norm_ratio);
+    }
+    compare_biases(model_, matrix, *original_, twin);
   }
 
   const Inventory& model_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <mutex>
+#include <numeric>
 
 #include "core/text.h"
 
@@ -59,7 +60,7 @@ double rescaled_distance(const float* a, const float* b, const std::vector<doubl
 
 }  // namespace
 
-WeightError weight_error(const AppliedMatrix& found, const AppliedMatrix& original, Pacer& pacer) {
+Comparison weight_error(const AppliedMatrix& found, const AppliedMatrix& original, Pacer& pacer) {
   const int64_t rows = original.rows();
   const int64_t columns = original.columns();
   if (found.rows() != rows || found.columns() != columns) {
@@ -98,8 +99,10 @@ WeightError weight_error(const AppliedMatrix& found, const AppliedMatrix& origin
     left += distance;
   });
   const double error = relative(total.distance, total.bb);
-  return {found.weight.name(), to_string(found.weight.scheme()), error,
-          std::min(error, relative(left, total.bb))};
+  const double aa = std::reduce(total.aa.begin(), total.aa.end());
+  return {{found.weight.name(), to_string(found.weight.scheme()), error,
+           std::min(error, relative(left, total.bb))},
+          aa == total.bb ? 1 : std::sqrt(aa / total.bb)};
 }
 
 }  // namespace sprat::tools

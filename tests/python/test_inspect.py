@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -56,6 +58,35 @@ def test_names_stay_text(in_process, tmp_path, command):
     assert (text + errors).replace("\n", "").isprintable()
     found = json.loads(in_process(command, folder, "--json")[1])
     assert name in (found.get("refusals") or found["faults"])[0]
+
+
+def test_a_full_disk_under_the_output_is_one_message():
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        command = [sys.executable, "-m", "sprat", "inspect", AWQ]
+        result = subprocess.run(
+            command, stdout=full, stderr=subprocess.PIPE, text=True, check=False
+        )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert result.stderr.startswith("sprat: error: cannot write the output")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["inspect", "/" + "x" * 300],
+        ["inspect", "~no-such-user/x"],
+        ["quantize", AWQ, "~no-such-user/x", "--scheme", "bf16"],
+    ],
+)
+def test_an_impossible_path_is_one_message(in_process, arguments):
+    status, text, errors = in_process(*arguments)
+    assert (status, text, errors.count("\n")) == (1, "", 1)
+
+
+def test_forced_colour_brings_no_progress_bar_into_a_pipe(in_process, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert in_process("verify", AWQ)[::2] == (0, "")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`sprat quantize` against the libraries that load what it writes."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -14,8 +15,16 @@ from safetensors.torch import load_file, save_file
 
 import sprat
 import tiny_models
-from sprat.tools import quantize_model
-from support import DATA, SCHEMES, checkpoint_folders, is_whole, relative_error, run_python
+from sprat.tools import quantize_model, verify
+from support import (
+    DATA,
+    SCHEMES,
+    checkpoint_folders,
+    edited_copy,
+    is_whole,
+    relative_error,
+    run_python,
+)
 from tiny_models import TOKENS
 
 
@@ -105,6 +114,83 @@ def test_transformers_runs_what_was_dequantized(folder, tmp_path):
     expected = sprat.load(folder, activations="wide", dtype="float32")(TOKENS).logits
     plain = from_pretrained(tmp_path / "out", dtype=torch.float32)
     assert relative_error(plain(TOKENS).logits, expected) < 1e-2
+
+
+@pytest.mark.parametrize("published", [False, True])
+def test_transformers_loads_a_vision_language_model(tmp_path, published):
+    def nest(tensors):
+        """Published checkpoints have one more level in the tower's names."""
+        for name in [name for name in tensors if published and "vision_model" not in name]:
+            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
+    sizes["num_hidden_layers"] = 2
+    config = transformers.LlavaConfig(
+        text_config={"model_type": "llama", "vocab_size": 160, **sizes},
+        vision_config={"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8}
+        | sizes,
+        image_token_index=159,
+    )
+    torch.manual_seed(0)
+    original = transformers.LlavaForConditionalGeneration(config).eval()
+    original.save_pretrained(tmp_path / "saved")
+    source, out = edited_copy(tmp_path / "saved", tmp_path / "source", nest), tmp_path / "out"
+    overrides = {"language*.1.*.q_proj": "bf16", "*.0.*.down_proj": "fp8", "vision*.0.*.fc1": "fp8"}
+    quantize_model(source, out, "int8-g32", overrides=overrides)
+    assert verify(out, against=source)["faults"] == []
+    model, report = type(original).from_pretrained(out, output_loading_info=True)
+    assert not any(report.values()), report
+    ids = torch.cat([torch.full((1, 4), 159), TOKENS], 1)
+    inputs = {"input_ids": ids, "pixel_values": torch.randn(1, 3, 16, 16)}
+    assert relative_error(model(**inputs).logits, original(**inputs).logits) < 5e-2
+
+
+def transformers_agrees(folder, expected):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return relative_error(model(TOKENS).logits, expected) < 5e-2
+    except RuntimeError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "overrides", "warns"),
+    [
+        ("mixtral", "int4-g32", {}, False),
+        ("mixtral", "fp8-weight-only", {}, False),
+        ("mixtral", "mxfp4", {}, False),
+        ("mixtral", "int8-g32", {"*.experts.*": "int4-g32"}, False),
+        ("qwen2_moe", "int8-g32", {"*.shared_expert.*": "int4-g32"}, False),
+        ("gpt_oss", "int8-g32", {"*.experts.*": "bf16"}, False),
+        ("mixtral", "nvfp4", {}, True),
+        ("mixtral", "w8a8", {}, True),
+        ("mixtral", "int8-g32", {"*.w2": "int4-g32"}, True),
+        ("mixtral", "int8-g32", {"*.experts.*": "bf16"}, True),
+        ("gpt_oss", "int8-g32", {}, True),
+        ("granitemoe", "int8-g32", {}, True),
+    ],
+)
+def test_experts_load_in_transformers_or_get_a_warning(
+    in_process, saved, tmp_path, kind, scheme, overrides, warns
+):
+    out = tmp_path / "out"
+    flags = [f"--override={pattern}={other}" for pattern, other in overrides.items()]
+    status, _, errors = in_process("quantize", saved(kind), out, "--scheme", scheme, *flags)
+    assert (status, "warning" in errors, "SGLang" in errors) == (0, warns, warns)
+    ours = sprat.load(out, activations="wide", dtype="float32")(TOKENS).logits
+    quantize_model(out, tmp_path / "plain", "bf16")
+    assert transformers_agrees(tmp_path / "plain", ours)
+    assert warns != transformers_agrees(out, ours)
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.embed_tokens.weight"])
+def test_nan_in_a_copied_tensor_is_refused(saved, tmp_path, name):
+    source = edited_copy(
+        saved("llama"), tmp_path / "m", lambda t: t[name].view(-1)[99].fill_(math.nan)
+    )
+    with pytest.raises(sprat.Error, match=f"{name}: element 99 is nan"):
+        quantize_model(source, tmp_path / "out", "int4-g32")
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_conv1d_layers_are_refused_quantized_and_written_transposed(saved, tmp_path):

@@ -1,12 +1,23 @@
 """`sprat.quantize` against compressed-tensors, whose rounding it follows."""
 
+import json
+
 import pytest
 import torch
-from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationConfig,
+    preset_name_to_scheme,
+)
 from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from compressed_tensors.utils.match import match_targets
+from safetensors.torch import load_file
 
 import sprat
+import tiny_models
+from sprat.tools import quantize_model
 from support import DTYPES
 
 
@@ -59,3 +70,39 @@ def test_weights_equal_the_producers(scheme, dtype):
     torch.testing.assert_close(
         sprat.quantize(matrix, scheme).dequantize(), expected, rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "overrides"),
+    [
+        *(("mixtral", name, {}) for name in ("nvfp4", "mxfp4", "w8a8", "fp8", "fp8-block")),
+        ("mixtral", "int8-g32", {"*.0.w2": "bf16", "*.w2": "int4-g32", "*.w1": "fp8"}),
+        ("gpt_oss", "int8-g32", {}),
+        ("granitemoe", "int8-g32", {}),
+    ],
+)
+def test_the_producer_decompresses_each_written_expert(tmp_path, kind, scheme, overrides):
+    source, out = tmp_path / "source", tmp_path / "out"
+    tiny_models.build(kind, intermediate_size=128).bfloat16().save_pretrained(source)
+    quantize_model(source, out, scheme, overrides=overrides)
+    settings = json.loads((out / "config.json").read_text())["quantization_config"]
+    config = QuantizationConfig.model_validate(settings)
+    groups = {target: group for group in config.config_groups.values() for target in group.targets}
+    stored, written = load_file(out / "model.safetensors"), sprat.Checkpoint(out)
+    experts = [module for module in written.modules if ".experts." in module]
+    assert len(experts) >= 22
+    linear = torch.nn.Linear(1, 1)
+    for module in experts:
+        assert not match_targets(module, linear, config.ignore)
+        group = groups[match_targets(module, linear, groups)[0]]
+        state = {
+            name.removeprefix(f"{module}."): tensor
+            for name, tensor in stored.items()
+            if name.startswith(f"{module}.")
+        }
+        found = BaseCompressor.get_value_from_registry(group.format).decompress(state, group)[
+            "weight"
+        ]
+        ours = written.weight(module).dequantize().to(found.dtype)
+        # It divides NVFP4's scales by the global one first, and we multiply last.
+        torch.testing.assert_close(found, ours, rtol=2**-7 if scheme == "nvfp4" else 0, atol=0)

@@ -10,7 +10,7 @@ import transformers
 import sprat
 import tiny_models
 from sprat import tools
-from support import checkpoint_folders, edited_copy, is_whole, relative_error
+from support import DATA, checkpoint_folders, edited_copy, is_whole, relative_error
 
 WORDS = [f"w{number}" for number in range(160)]
 
@@ -83,3 +83,97 @@ def test_both_perplexities_are_transformers_own(in_process, saved, tmp_path):
     text.write_bytes(b"\xff")
     status, _, errors = in_process(*arguments)
     assert (status, "text.txt: cannot read the text" in errors) == (1, True)
+
+
+def faults_of(source, tmp_path, tensors=None, config=None, against=None):
+    folder = edited_copy(source, tmp_path / "edited", tensors, config)
+    return tools.verify(folder, against=against)["faults"]
+
+
+@pytest.mark.parametrize("change", [torch.reciprocal, lambda scale: scale * 1000])
+def test_a_wrong_global_scale_is_no_smoothing(saved, tmp_path, change):
+    tools.quantize_model(saved("llama"), tmp_path / "out", "nvfp4")
+    name = "model.layers.1.mlp.down_proj.weight_global_scale"
+    (fault,) = faults_of(
+        tmp_path / "out", tmp_path, lambda t: t[name].copy_(change(t[name])), against=saved("llama")
+    )
+    assert fault.startswith("model.layers.1.mlp.down_proj: its norm is")
+
+
+def test_a_far_higher_perplexity_is_a_fault(in_process, saved, tmp_path):
+    original = edited_copy(saved("llama"), tmp_path / "original")
+    tiny_models.save_tokenizer(original, WORDS)
+    loud = edited_copy(original, tmp_path / "loud", lambda t: t["model.norm.weight"].mul_(30))
+    (text := tmp_path / "text.txt").write_text(" ".join(WORDS[:64]))
+    status, _, errors = in_process("verify", loud, "--against", original, "--text", text)
+    assert (status, "its perplexity" in errors, "times the original's" in errors) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ("bf16", "model.embed_tokens.weight"),
+        ("bf16", "lm_head.weight"),
+        ("bf16", "model.layers.1.self_attn.o_proj.weight"),
+        ("bf16", "model.layers.1.block_sparse_moe.experts.3.w2.weight"),
+        ("int4-g32", "model.layers.1.block_sparse_moe.experts.3.w2.weight_scale"),
+        ("nvfp4", "model.layers.1.self_attn.o_proj.weight_scale"),
+        ("mxfp4", "model.layers.1.self_attn.o_proj.weight_scale"),
+    ],
+)
+def test_a_tensor_that_was_never_filled_is_a_fault(saved, tmp_path, scheme, name):
+    tools.quantize_model(saved("mixtral"), tmp_path / "out", scheme)
+    (fault,) = faults_of(tmp_path / "out", tmp_path, lambda t: t[name].view(torch.uint8).zero_())
+    assert fault.startswith(f"{name.rpartition('.')[0]}: all its")
+
+
+def test_some_zeros_are_sound(saved, tmp_path):
+    def clear(tensors):
+        tensors["model.embed_tokens.weight"][:-1] = 0
+        tensors["model.layers.0.block_sparse_moe.gate.weight"].zero_()
+
+    assert faults_of(saved("mixtral"), tmp_path, clear) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("llama", "lm_head.weight"),
+        ("llama", "model.layers.1.input_layernorm.weight"),
+        ("tied", "model.layers.1.self_attn.k_proj.bias"),
+        ("gpt_oss", "model.layers.0.self_attn.sinks"),
+    ],
+)
+def test_a_tensor_that_only_one_model_has_is_a_fault(saved, tmp_path, kind, name):
+    (fault,) = faults_of(saved(kind), tmp_path, lambda t: t.pop(name), against=saved(kind))
+    assert fault.startswith(name.removesuffix(".weight"))
+    assert fault.endswith("of the original is missing")
+    if not name.endswith("sinks"):
+        assert len(tools.verify(saved(kind), against=tmp_path / "edited")["faults"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("norm", "fault"), [(torch.ones(64), "found the shape [64]"), (torch.zeros(128), "are zero")]
+)
+def test_a_norm_unlike_the_originals_is_a_fault(saved, tmp_path, norm, fault):
+    source, changed = saved("llama"), {"model.norm.weight": norm}
+    (found,) = faults_of(source, tmp_path, lambda t: t.update(changed), against=source)
+    assert fault in found
+
+
+def test_a_tied_head_and_buffers_may_be_left_out(saved, tmp_path):
+    def add(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
+
+    assert faults_of(saved("tied"), tmp_path, add, against=saved("tied")) == []
+    assert tools.verify(saved("tied"), against=tmp_path / "edited")["faults"] == []
+
+
+def test_the_blocks_are_those_that_the_config_counts(tmp_path):
+    source = DATA / "awq-gemm-g128"
+    (fault,) = faults_of(source, tmp_path / "a", config=lambda c: c.update(num_hidden_layers=4))
+    assert "num_hidden_layers: this counts 4 blocks, but block 1 is not stored" in fault
+    more = {f"model.layers.{block}.input_layernorm.weight": torch.ones(128) for block in (1, 2)}
+    (fault,) = faults_of(source, tmp_path / "b", lambda tensors: tensors.update(more))
+    assert "this counts 1 blocks, but 3 are stored" in fault

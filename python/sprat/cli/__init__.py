@@ -1,8 +1,6 @@
 """The `sprat` command. Each subcommand is a module with `add_parser`."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 
 import sprat
@@ -31,7 +29,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader has left. Python would complain when it flushes the rest at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.drop_output()  # The reader has left.
         return 141
     return 0

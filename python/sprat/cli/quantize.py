@@ -66,6 +66,8 @@ def _quantize(options: argparse.Namespace) -> None:
             revision=options.revision,
             progress=progress,
         )
+    for warning in done["warnings"]:
+        terminal.note(f"sprat: warning: {warning}")
     if options.json:
         report.as_json(done)
         return

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from sprat.errors import explained
+
 #: Control characters but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -20,7 +22,17 @@ def harmless(text: str) -> str:
 def write(text: str) -> None:
     """A piece of the command's result."""
     encoding = sys.stdout.encoding
-    print(harmless(text).encode(encoding, "replace").decode(encoding), end="", flush=True)
+    with explained("cannot write the output"):
+        try:
+            print(harmless(text).encode(encoding, "replace").decode(encoding), end="", flush=True)
+        except OSError:
+            drop_output()
+            raise
+
+
+def drop_output() -> None:
+    """After a failed write. Python would complain when it flushes the rest at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def note(text: str) -> None:
@@ -54,12 +66,14 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    # FORCE_COLOR makes rich take a pipe for a terminal.
+    visible = sys.stderr.isatty() and console.is_terminal
+    bar = Progress(console=console, transient=True, disable=not visible)
     task = bar.add_task(title)
     with ExitStack() as shown:
 
         def update(done: int, total: int) -> None:
-            if console.is_terminal and not bar.live.is_started:
+            if visible and not bar.live.is_started:
                 shown.enter_context(bar)
             bar.update(task, completed=done, total=total)
 

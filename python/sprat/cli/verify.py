@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from sprat.cli.perplexity import Perplexities
     from sprat.tools import Verification
 
+#: Times the original's. Three bits raise the perplexity by less, and a broken model by far more.
+_MOST_PERPLEXITY_RATIO = 5
+
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     summary = "scan a model for damage, and check its kernels against the reference"
@@ -59,8 +62,12 @@ def _verify(options: argparse.Namespace) -> None:
     perplexities = None
     if options.text and not found["faults"]:
         perplexities = compare_perplexities(options, text)
-        if not math.isfinite(value := perplexities["model"]):
-            found["faults"].append(f"{options.model}: its perplexity on {options.text} is {value}")
+        ours, original = perplexities["model"], perplexities["original"]
+        fault = f"{options.model}: its perplexity on {options.text} is {ours:.4g}"
+        if not math.isfinite(ours):
+            found["faults"].append(fault)
+        elif original is not None and ours > _MOST_PERPLEXITY_RATIO * original:
+            found["faults"].append(f"{fault}, {ours / original:.3g} times the original's")
     if options.json:
         report.as_json({**found, "perplexity": perplexities})
     else:

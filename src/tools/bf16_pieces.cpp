@@ -62,6 +62,7 @@ std::optional<StackLayout> stack_layout(const Inventory& model, const std::strin
   const std::string family = model.config()["model_type"].keyword();
   if (family == "gpt_oss") return StackLayout{true, Joining::Alternating};
   if (family.starts_with("llama4")) return StackLayout{true};
+  if (family.starts_with("granitemoe")) return StackLayout{};
   if (checkpoint::ExpertStack::exists(model.catalog->tensors(), prefix)) {
     return StackLayout{checkpoint::ExpertStack(model.catalog->model(), prefix).is_transposed()};
   }

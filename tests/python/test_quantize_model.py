@@ -145,12 +145,16 @@ def test_transformers_loads_a_vision_language_model(tmp_path, published):
     assert relative_error(model(**inputs).logits, original(**inputs).logits) < 5e-2
 
 
-def transformers_agrees(folder, expected):
+def transformers_gets_the_experts(folder, plain):
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        return relative_error(model(TOKENS).logits, expected) < 5e-2
+        found = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
     except RuntimeError:
         return False
+    return all(
+        relative_error(found[name], values) < 1e-2
+        for name, values in plain.named_parameters()
+        if ".experts." in name
+    )
 
 
 @pytest.mark.parametrize(
@@ -179,8 +183,9 @@ def test_experts_load_in_transformers_or_get_a_warning(
     assert (status, "warning" in errors, "SGLang" in errors) == (0, warns, warns)
     ours = sprat.load(out, activations="wide", dtype="float32")(TOKENS).logits
     quantize_model(out, tmp_path / "plain", "bf16")
-    assert transformers_agrees(tmp_path / "plain", ours)
-    assert warns != transformers_agrees(out, ours)
+    plain = from_pretrained(tmp_path / "plain", dtype=torch.float32)
+    assert relative_error(ours, plain(TOKENS).logits) < 5e-2
+    assert warns != transformers_gets_the_experts(out, plain)
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.embed_tokens.weight"])

@@ -36,7 +36,7 @@ def test_published_experts_match_wherever_they_are(folder):
     prefix = checkpoint.expert_layers[0]
     experts = checkpoint.experts(prefix)
     count, hidden = len(experts["up"]), experts["up"][0].shape[1]
-    for on_gpu in (0, 1, [count - 1, 1], count):
+    for on_gpu in (0, 1, {count - 1, 1}, count):
         layer = checkpoint.moe(prefix, "cuda", gpu_experts=on_gpu, stream_from_tokens=65)
         for tokens in (64, 65):
             inputs = moe_inputs(tokens, count, hidden, device="cuda")

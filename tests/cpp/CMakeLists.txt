@@ -7,7 +7,7 @@ if(SPRAT_SIMD AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     TARGET_DIRECTORY sprat_cpu COMPILE_OPTIONS)
   target_compile_options(amx_model PRIVATE ${flags})
   target_link_libraries(amx_model PRIVATE sprat_internal)
-  target_compile_definitions(amx_model INTERFACE SPRAT_AMX_MODEL)
+  target_compile_definitions(amx_model INTERFACE SPRAT_X86_KERNELS)
   link_libraries(amx_model)
 endif()
 

@@ -64,7 +64,7 @@ TEST_P(Modes, DependOnlyOnTheSchemeAndTheTokenCount) {
   }
 }
 
-#ifdef __x86_64__
+#ifdef SPRAT_X86_KERNELS
 /// Linux refuses AMX while a signal stack is too small for it. It answers once for a process.
 TEST(DispatchDeathTest, RefusedAmxFallsBack) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");

@@ -14,7 +14,7 @@ void add_modelled_amx_kernels(cpu::KernelSet& set);
 class AmxWhereMissing {
  public:
   explicit AmxWhereMissing([[maybe_unused]] bool wanted) {
-#ifdef SPRAT_AMX_MODEL
+#ifdef SPRAT_X86_KERNELS
     if (!wanted || kernel_path(Device::cpu()) != "avx512" ||
         !__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) {
       return;

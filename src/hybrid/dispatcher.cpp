@@ -98,7 +98,7 @@ std::span<std::byte> Dispatcher::scratch(size_t bytes) {
 
 bool Dispatcher::serve_all() {
   bool served = false;
-  for (Client* client : clients_) served |= client->serve(*this);
+  for (Client* client : clients_) served |= client->serve();
   return served;
 }
 

@@ -23,7 +23,7 @@ class Dispatcher {
    public:
     virtual ~Client() = default;
     /// Serves a call if one is waiting. It must not throw.
-    virtual bool serve(Dispatcher& dispatcher) = 0;
+    virtual bool serve() = 0;
   };
 
   /// The one that all layers with these threads or this executor share.

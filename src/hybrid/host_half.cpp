@@ -29,7 +29,7 @@ HostHalf::HostHalf(std::string name, std::unique_ptr<cpu::ExpertLayer> experts, 
 
 HostHalf::~HostHalf() { dispatcher_->remove(*this); }
 
-bool HostHalf::serve(Dispatcher& /*dispatcher*/) {
+bool HostHalf::serve() {
   const auto request =
       bits_as<Request>(std::atomic_ref(mailbox_.request).load(std::memory_order_acquire));
   if (request.number == last_number_) return false;

@@ -43,7 +43,7 @@ class HostHalf final : private Dispatcher::Client {
   void check();
 
  private:
-  bool serve(Dispatcher& dispatcher) override;
+  bool serve() override;
   void work(Request request, const Letter& letter, Task answer);
 
   std::string name_;

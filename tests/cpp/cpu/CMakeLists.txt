@@ -8,7 +8,7 @@ sprat_test(cpu
   prepare_test.cpp)
 
 # A weak function or a static initializer in a file with AVX flags could run on a CPU without them.
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+if(SPRAT_SIMD AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_test(NAME Dispatch.AvxCodeCannotReplaceBaselineCode
     COMMAND ${CMAKE_NM} "$<FILTER:$<TARGET_OBJECTS:sprat_cpu>,INCLUDE,isa/(avx|amx)>" COMMAND_EXPAND_LISTS)
   set_tests_properties(Dispatch.AvxCodeCannotReplaceBaselineCode PROPERTIES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from sprat import _core, devices
 from sprat.activation import Activation, native_activation
 from sprat.errors import Error, explained
 from sprat.experts import Expert, StoredExperts, gather
+from sprat.weight import Weight
 
 #: A count, a list of ids, a mask of truth values, or "auto". As text, see `parse_gpu_experts`.
 GpuExperts = int | str | Sequence[int] | Sequence[bool] | torch.Tensor
@@ -47,6 +48,12 @@ class LayerSize(NamedTuple):
     def among(cls, experts: Sequence[Expert], activation: str | Activation) -> LayerSize:
         largest = max(experts, key=lambda e: sum(w.nbytes for w in e.weights if w))
         return cls(largest, len(experts), activation)
+
+    def converted(self, convert: Callable[[Weight], Weight]) -> LayerSize:
+        """Once every weight has been converted, for the price of converting one expert."""
+        gate, up, down = self.largest.weights
+        weights = gate and convert(gate), convert(up), convert(down)
+        return self._replace(largest=self.largest._replace(weights=weights))
 
 
 def parse_gpu_experts(text: str) -> GpuExperts:

@@ -49,11 +49,9 @@ class ExpertsShare(NamedTuple):
                     raise Error(f"{weight.name}.bias is stored, but this model's experts have none")
 
     def size(self, stored: StoredExperts, options: Options) -> LayerSize:
-        """Of what `pack` would build, for the price of rounding one expert."""
-        largest, count, _ = LayerSize.of(stored, self.experts, self._cut(stored))
-        gate, up, down = largest.weights
-        weights = gate and options.rounded(gate), options.rounded(up), options.rounded(down)
-        return LayerSize(largest._replace(weights=weights), count, self.activation)
+        """Of what `pack` would build."""
+        size = LayerSize.of(stored, self.experts, self._cut(stored))
+        return size._replace(activation=self.activation).converted(options.rounded)
 
     def pack(
         self, stored: StoredExperts, device: torch.device, options: Options, **placed: Any

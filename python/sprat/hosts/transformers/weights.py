@@ -67,12 +67,9 @@ def _converter(
 def size_of(
     layer: ExpertLayer, dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
 ) -> LayerSize:
-    """Of what `experts_of` would give, for the price of one expert."""
-    largest, count, _ = LayerSize.of(checkpoint.experts(layer.prefix))
-    convert = _converter(dtype, checkpoint, scheme)
-    gate, up, down = largest.weights
-    weights = gate and convert(gate), convert(up), convert(down)
-    return LayerSize(largest._replace(weights=weights), count, layer.host.activation)
+    """Of what `experts_of` would give."""
+    size = LayerSize.of(checkpoint.experts(layer.prefix))._replace(activation=layer.host.activation)
+    return size.converted(_converter(dtype, checkpoint, scheme))
 
 
 def experts_of(

@@ -29,6 +29,7 @@ def error_of(layer: sprat.Linear, weight: sprat.Weight, x: torch.Tensor, roundin
 
 def measure(
     timer: Timer,
+    scheme: str,
     weight: sprat.Weight,
     layers: list[sprat.Linear],
     peers: Peers,
@@ -37,20 +38,20 @@ def measure(
     (rows, columns), tokens, asked = weight.shape, len(x), layers[0].activations
     (launch,) = layers[0].launches(tokens, x.dtype)
     shape, chosen = f"{rows}x{columns}", launch.activations
-    case = Case(weight, shape, tokens, x.device.type, asked, chosen, launch.kernel)
+    case = Case(scheme, weight, shape, tokens, x.device.type, asked, chosen, launch.kernel)
     error = error_of(layers[0], weight, x, case.rounding)
 
     moved = weight.nbytes + tokens * (rows + columns) * x.element_size()
     calls = [functools.partial(layer, x) for layer in layers]
     timing = timer.time(
-        {"sprat": calls, **peers.for_row(weight.scheme, x)},
+        {"sprat": calls, **peers.for_row(scheme, x)},
         Work(moved, 2 * tokens * rows * columns, case.is_8bit),
     )
     return row_of(case, timing, error, 2e-2 if chosen == "int8" else 5e-3)
 
 
 def rows_of(options: argparse.Namespace, timer: Timer) -> Iterator[Row]:
-    random = functools.partial(torch.randn, dtype=torch.bfloat16, device=options.device)
+    random = functools.partial(torch.randn, dtype=options.dtype, device=options.device)
     footprint = options.footprint * 10**6 if options.footprint else timer.footprint
     for shape in options.shape.split(","):
         rows, columns = map(int, shape.split("x"))
@@ -65,7 +66,7 @@ def rows_of(options: argparse.Namespace, timer: Timer) -> Iterator[Row]:
                 for _ in range(copies_needed(weight.nbytes, footprint))
             ]
             for tokens in options.tokens:
-                yield measure(timer, weight, layers, peers, random(tokens, columns))
+                yield measure(timer, scheme, weight, layers, peers, random(tokens, columns))
 
 
 if __name__ == "__main__":

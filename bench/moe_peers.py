@@ -1,4 +1,7 @@
-"""The same mixture of experts in other libraries. torch has bf16 weights and transformers' ways."""
+"""The same mixture of experts in other libraries. torch has plain weights and transformers' ways.
+
+Every peer runs SiLU without biases, whatever sprat runs.
+"""
 
 import functools
 import math
@@ -9,8 +12,10 @@ import torch
 import torch.nn.functional as F
 
 import ggml
+import humming_peer
 import kt
-from peers import working
+import marlin_peer
+from peers import code_bits, working
 from timing import Calls
 
 #: Up to this many routes, copying each route's expert can beat sorting.
@@ -92,7 +97,39 @@ class MoePeers:
             peers[f"ggml-{kind}"] = functools.partial(self._ggml, kind, x, routings)
         for method in kt.methods_for(scheme) if "kt-kernel" in self._libraries else ():
             peers[f"kt-{method}"] = functools.partial(self._kt, method, x, routings)
-        return working(peers)
+        return working(peers | self.on_gpu(scheme, x, routings))
+
+    def on_gpu(
+        self, scheme: str, x: torch.Tensor, routings: Sequence[Routing]
+    ) -> dict[str, Callable[[], Calls]]:
+        """What makes the calls of each library that compiles its own GPU kernels."""
+        experts = self._shape[0]
+
+        def stacks(peer: Any) -> list[Any]:
+            key = f"{peer.__name__} {scheme}"
+            if key not in self._weights:
+                self._weights[key] = [
+                    peer.Matrices(
+                        scheme, (experts, *stack.shape[1:]), x, self._count(code_bits(scheme))
+                    )
+                    for stack in self._distinct
+                ]
+            return self._weights[key]
+
+        def humming(form: str, library: str) -> Calls:
+            return humming_peer.moe(stacks(humming_peer), x, routings, form, library)
+
+        makers: dict[str, Callable[[], Calls]] = {
+            library + ("" if form == "indexed" else "-grouped"): functools.partial(
+                humming, form, library
+            )
+            for library in humming_peer.LIBRARIES
+            if library in self._libraries and humming_peer.runs(scheme)
+            for form in humming_peer.forms_for(routings[0].ids.numel(), experts)
+        }
+        if "marlin" in self._libraries and marlin_peer.runs(scheme):
+            makers["marlin"] = lambda: marlin_peer.moe(stacks(marlin_peer), x, routings)
+        return makers
 
     def _torch(
         self, x: torch.Tensor, routings: Sequence[Routing]
@@ -134,6 +171,9 @@ class MoePeers:
 
     def _copies(self, key: str, bits: int, make: Callable[[], object]) -> list[Any]:
         if key not in self._weights:
-            nbytes = self._shape[0] * sum(stack[0].numel() for stack in self._distinct) * bits / 8
-            self._weights[key] = [make() for _ in range(math.ceil(self._footprint / nbytes))]
+            self._weights[key] = [make() for _ in range(self._count(bits))]
         return self._weights[key]
+
+    def _count(self, bits: int) -> int:
+        nbytes = self._shape[0] * sum(stack[0].numel() for stack in self._distinct) * bits / 8
+        return math.ceil(self._footprint / nbytes)

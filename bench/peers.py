@@ -7,7 +7,6 @@ sprat's time includes both steps.
 import contextlib
 import functools
 import math
-import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,6 +16,9 @@ import torch
 import torch.nn.functional as F
 
 import ggml
+import humming_peer
+import marlin_peer
+from gpu_peer import int4_of
 from timing import Calls, turn_of
 
 _FP8 = torch.float8_e4m3fn
@@ -29,6 +31,11 @@ def copies_needed(nbytes: int, footprint: int) -> int:
     return max(3, math.ceil(footprint / nbytes))
 
 
+def code_bits(scheme: str) -> int:
+    """For the schemes that Humming or Marlin runs."""
+    return 8 if scheme.startswith(("w8", "fp8")) else 4
+
+
 def working(makers: Mapping[str, Callable[[], Calls]]) -> dict[str, Calls]:
     """Tries each peer once. One that fails, or waits for the GPU as no graph may, is reported."""
     peers = {}
@@ -39,8 +46,9 @@ def working(makers: Mapping[str, Callable[[], Calls]]) -> dict[str, Calls]:
                 calls[0]()
                 with _without_waiting():  # Only now: a library may wait while it sets itself up.
                     calls[0]()
-        except (RuntimeError, ValueError) as refusal:
-            print(f"{name} is left out: {str(refusal).splitlines()[0]}", file=sys.stderr)
+        except Exception as refusal:
+            reason = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
+            print(f"{name} is left out: {reason}", file=sys.stderr)
         else:
             peers[name] = calls
     return peers
@@ -74,7 +82,7 @@ class Peers:
         # int4pack is a few-token kernel: on a GPU it is far behind bf16 by 64.
         group = 0 if x.is_cuda and len(x) > 64 else _int4_group(scheme)
         candidates: list[tuple[str, bool, Callable[[torch.Tensor], Calls]]] = [
-            ("bf16", True, self._bf16),
+            ("bf16" if x.dtype == torch.bfloat16 else "fp16", True, self._plain),
             ("int4pack", group in _INT4PACK_GROUPS, functools.partial(self._int4pack, group=group)),
             ("_int_mm", scheme == "w8a8" and not (x.is_cuda and len(x) <= 16), self._int_mm),
             ("_scaled_mm", scheme in _FP8_INPUT_SCHEMES and x.is_cuda, self._scaled_mm),
@@ -84,12 +92,36 @@ class Peers:
             candidates.clear()
         if "ggml" in self._libraries and (kind := ggml.type_for(scheme)):
             candidates.append((f"ggml-{kind}", True, functools.partial(self._ggml, kind=kind)))
-        return working(
-            {name: functools.partial(make, x) for name, fits, make in candidates if fits}
-        )
+        makers: dict[str, Callable[[], Calls]] = {
+            name: functools.partial(make, x) for name, fits, make in candidates if fits
+        }
+        return working(makers | self.on_gpu(scheme, x))
 
-    def _bf16(self, x: torch.Tensor) -> Calls:
-        return self._calls("bf16", lambda: (self._matrix,), lambda w: F.linear(x, w))
+    def on_gpu(self, scheme: str, x: torch.Tensor) -> dict[str, Callable[[], Calls]]:
+        """What makes the calls of each library that compiles its own GPU kernels."""
+
+        def matrices(peer: Any) -> Any:
+            key = f"{peer.__name__} {scheme}"
+            if key not in self._weights:
+                nbytes = self._matrix.numel() * code_bits(scheme) // 8
+                copies = copies_needed(nbytes, self._footprint)
+                self._weights[key] = [peer.Matrices(scheme, self._matrix.shape, x, copies)]
+            return self._weights[key][0]
+
+        def humming(library: str) -> Calls:
+            return humming_peer.linear(matrices(humming_peer), x, library)
+
+        makers: dict[str, Callable[[], Calls]] = {
+            library: functools.partial(humming, library)
+            for library in humming_peer.LIBRARIES
+            if library in self._libraries and humming_peer.runs(scheme)
+        }
+        if "marlin" in self._libraries and marlin_peer.runs(scheme):
+            makers["marlin"] = lambda: marlin_peer.linear(matrices(marlin_peer), x)
+        return makers
+
+    def _plain(self, x: torch.Tensor) -> Calls:
+        return self._calls("plain", lambda: (self._matrix,), lambda w: F.linear(x, w))
 
     def _int4pack(self, x: torch.Tensor, group: int) -> Calls:
         rows, columns = self._matrix.shape
@@ -154,8 +186,8 @@ class Peers:
 
 
 def _int4_group(scheme: str) -> int:
-    match = re.fullmatch(r"int4-g(\d+)", "int4-g128" if scheme == "w4afp8" else scheme)
-    return int(match[1]) if match else 0
+    int4 = int4_of("int4-g128" if scheme == "w4afp8" else scheme)
+    return int4.group if int4 else 0
 
 
 def _as_int8(values: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@
 #include "core/convert.h"
 #include "core/small_floats.h"
 #include "cuda/gpu_segment.h"
+#include "cuda/upload.h"
 #include "sprat/sprat.h"
 
 namespace sprat::cuda {
@@ -81,19 +82,18 @@ class Sweep {
  public:
   Sweep(const Weight& weight, Activations activations, int most_tokens)
       : weight_(weight), inputs_(random_matrix(most_tokens, weight.columns())) {
-    const PackedImage image =
-        pack_image(Segment::split({&weight, 1}).front(), {}, openmp_executor());
-    const size_t copies = std::clamp<size_t>(kRotatedBytes / image.shape.bytes, 4, 128);
+    Packer packer({Segment::split({&weight, 1}).front()});
+    const PackedShape shape = packer.outline().shape;
+    const size_t copies = std::clamp<size_t>(kRotatedBytes / shape.bytes, 4, 128);
     // One allocation, as a model's weights mostly are; many small ones miss the TLB more.
-    const size_t stride = round_up(image.shape.bytes, 512);
-    const std::shared_ptr<void> pool = allocate(copies * stride, Device::cuda());
+    const std::shared_ptr<void> pool = allocate(copies * shape.stride(), Device::cuda());
+    auto* first = static_cast<std::byte*>(pool.get());
+    upload(std::array{Upload{&packer, first}}, {});
     for (size_t i = 0; i < copies; ++i) {
-      const std::shared_ptr<void> copy(pool, static_cast<std::byte*>(pool.get()) + i * stride);
-      check(cudaMemcpy(copy.get(), i == 0 ? image.data.get() : pool.get(), image.shape.bytes,
-                       cudaMemcpyDefault),
-            "copy");
+      const std::shared_ptr<void> copy(pool, first + i * shape.stride());
+      if (i > 0) check(cudaMemcpy(copy.get(), first, shape.bytes, cudaMemcpyDefault), "copy");
       copies_.push_back(std::make_unique<GpuSegment>(
-          std::make_unique<Stack>(Gpu::open(0), image.shape, copy), activations));
+          std::make_unique<Stack>(Gpu::open(0), shape, copy, shape.bytes), activations));
     }
     x_ = device_copy(inputs_.data, inputs_.nbytes());
     y_ = allocate(most_tokens * weight.rows() * sizeof(uint16_t), Device::cuda());
@@ -113,7 +113,7 @@ class Sweep {
         weight_.slice({weight_.rows() - checked_rows(), weight_.rows()}, {0, weight_.columns()}),
         {inputs_.data + (tokens - 1) * weight_.columns() * 2, DType::BF16, 1, weight_.columns()},
         segment.activations(tokens));
-    planner.for_each_candidate(demand, [&](Tiling /*tiling*/, const Plan& plan) {
+    planner.for_each_candidate(demand, [&](const Plan& plan) {
       const double estimate = planner.microseconds(demand, plan);
       if (estimate > slack * planner.microseconds(demand, best)) return;
       // Long products do not depend on where their weights are, and would heat the card.

@@ -99,6 +99,10 @@ class Weight {
   std::vector<int32_t> column_groups() const;
   /// The smallest range that holds every column's group.
   Range groups() const;
+  /// Whether each aligned run of `count` rows lies within one block of scales.
+  bool rows_share_scales(int64_t count) const {
+    return scheme().block_rows % count == 0 && rows_.begin % count == 0;
+  }
   /// As `CodeSource::read`.
   void read_codes(Range rows, Range columns, uint8_t* out, int64_t out_stride) const;
   /// Fills [rows, groups], exactly. Plain codes have scales of 1.

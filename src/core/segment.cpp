@@ -133,6 +133,12 @@ Code Segment::code() const { return widened(parts_.front().scheme().code); }
 
 bool Segment::has_run_scales() const { return parts_.front().groups().size() > 1; }
 
+bool Segment::rows_share_scales(int64_t count) const {
+  return !has_run_scales() || std::ranges::all_of(parts_, [&](const Weight& part) {
+    return part.rows_share_scales(count) && (&part == &parts_.back() || part.rows() % count == 0);
+  });
+}
+
 bool Segment::has_zeros() const {
   return std::ranges::any_of(parts_, [](const Weight& part) { return part.scheme().zero_points; });
 }

@@ -36,6 +36,8 @@ class Segment {
   DType scale_type() const { return parts_.front().scheme().scale_type; }
   /// False where each row has one scale, which `Band::row_scales` then carries.
   bool has_run_scales() const;
+  /// Whether each aligned run of `count` rows has the same run scales.
+  bool rows_share_scales(int64_t count) const;
   /// False where every zero point is `midpoint(code())`.
   bool has_zeros() const;
 

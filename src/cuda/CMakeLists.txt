@@ -8,7 +8,7 @@ set(SPRAT_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs that the portable k
 
 # Kernels are instantiated in one generated file for each family and format, so they build in
 # parallel.
-set(format_count 12)
+set(format_count 15)
 math(EXPR last_format "${format_count} - 1")
 foreach(family mma wgmma)
   foreach(format RANGE ${last_format})
@@ -30,10 +30,13 @@ sprat_component(cuda
   plan.cpp
   planner.cpp
   prepare.cu
+  quantize_inputs.cu
   route_kernels.cu
   router.cu
   runtime.cpp
   stack.cpp
+  stacking.cpp
+  upload.cpp
   ${mma_sources})
 sprat_component(hopper ${wgmma_sources})
 set_target_properties(sprat_cuda PROPERTIES CUDA_ARCHITECTURES "${SPRAT_CUDA_ARCHITECTURES}")

@@ -1,5 +1,6 @@
 // Each estimate names the resources that can bound a kernel and blends their times. The constants
-// were fitted on an H100 to 3,000 timings of plans, both chained and after another kernel.
+// were fitted on an H100 to timings of the plans for 450 products, both chained and after another
+// kernel. The plan that they favour is on average 2% slower than the fastest.
 
 #include "cuda/cost_model.h"
 
@@ -12,8 +13,6 @@ namespace {
 
 constexpr int kSchedulers = 4;  // In a multiprocessor.
 constexpr int kRegistersPerMultiprocessor = 64 * 1024;
-/// From L2 to one multiprocessor.
-constexpr double kL2BytesPerMicrosecond = 70e3;
 
 /// The longest of times that overlap imperfectly: the lower the `power`, the more the others add.
 double overlapped(double power, std::initializer_list<double> times) {
@@ -25,20 +24,23 @@ double overlapped(double power, std::initializer_list<double> times) {
 /// The sizes that both kernels' estimates start from.
 struct Work {
   Work(const Gpu& gpu, const PackedShape& weight, const Demand& demand, const Plan& plan)
-      : tile(plan.kernel->tile),
+      : tile(plan.tile()),
         chunk_bytes(weight.format().chunk_columns() * size_of(plan.kernel->operand)),
         steps(chunk_bytes / kStepBytes),
-        rounds(ceil_div(weight.chunks, plan.splits)) {
+        rounds(ceil_div(weight.chunks, plan.tiling.splits * plan.tiling.teams)) {
     const double groups = std::max(demand.groups, 1);
-    blocks = groups * ceil_div(weight.rows, tile.rows()) * ceil_div(demand.tokens, tile.tokens);
-    // An expert's groups run one after another, so the later ones find only a small image in L2.
+    blocks = groups / std::max(demand.summed_routes, 1) * ceil_div(weight.rows, tile.rows()) *
+             ceil_div(demand.tokens, tile.tokens);
+    // An expert's later groups find only a small image in L2, and not all of that.
+    constexpr double kFewestMisses = 0.15;
     const auto image_bytes = static_cast<double>(weight.row_terms_offset);
     const double experts = std::max(demand.experts, 1);
-    const double misses = std::min(2 * image_bytes / gpu.l2_bytes, 1.0);
+    const double misses = std::min(kFewestMisses + 2 * image_bytes / gpu.l2_bytes, 1.0);
     const double weight_bytes = (experts + misses * (groups - experts)) * image_bytes;
+    const int tokens = demand.groups != 0 ? demand.mean_tokens : demand.tokens;
     const double token_bytes = 1.0 * weight.chunks * chunk_bytes + 2.0 * weight.rows;
     memory_microseconds =
-        (weight_bytes + groups * demand.tokens * token_bytes) / gpu.bytes_per_microsecond;
+        (weight_bytes + groups * tokens * token_bytes) / gpu.bytes_per_microsecond;
   }
 
   BlockTile tile;
@@ -51,31 +53,38 @@ struct Work {
 
 /// Issue slots that decoding a fragment takes.
 double decode_slots(Format format, Operand operand) {
-  if (size_of(operand) == 1) return format.code == Code::Int4 ? 18 : 0;
+  if (size_of(operand) == 1) return format.code == Code::Int4 ? 16 : 0;
   if (is_plain(format.code)) return 0;
-  constexpr double kReloadSlots = 22;
-  const double codes = format.code == Code::Int8 ? 14 : (format.code == Code::Int4 ? 12 : 8);
-  return codes + kReloadSlots * kStepColumns / format.reload_columns;
+  double codes = format.is_lean ? 9 : 13;
+  if (format.code != Code::Int4)
+    codes = format.code == Code::E2M1 ? 12 : (format.code == Code::Int8 ? 14 : 16);
+  const double reload = format.has_fixed_scales() ? 2 : 12;
+  return codes + reload * kStepColumns / format.reload_columns;
 }
 
 double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand& demand,
                         const Plan& plan) {
-  constexpr double kLaunch = 1.5;
-  constexpr double kSlotsPerMicrosecond = 2300;
-  constexpr double kSetUpSlots = 260;
-  constexpr double kGroupSlots = 60;
-  constexpr double kTokenCopySlots = 3;
-  constexpr double kMmaSlots = 7;
-  constexpr double kInputLoadSlots = 12;
-  constexpr double kRoundLatency = 0.2;
+  constexpr double kLaunch = 1.27;
+  constexpr double kSlotsPerMicrosecond = 2180;
+  constexpr double kSetUpSlots = 286;
+  constexpr double kTokenCopySlots = 0.1;
+  constexpr double kMmaSlots = 0.71;
+  constexpr double kInputLoadSlots = 19.6;
+  constexpr double kInt8Factor = 1.63;
+  constexpr double kRoundLatency = 0.28;
+  constexpr double kL2BytesPerMicrosecond = 81e3;  // To one multiprocessor.
+  /// A block that first has to find its expert starts its reads later.
+  constexpr double kGroupLatency = 0.157;
+  constexpr double kGroupStall = 0.078;
   /// Where blocks leave room, they land unevenly among those of the kernel before.
-  constexpr double kCrowding = 1.06;
+  constexpr double kCrowding = 1.24;
   /// Memory drains at the end for longer, the more each warp has to read.
-  constexpr double kDrain = 0.15;
+  constexpr double kDrain = 0.031;
 
   const Work work(gpu, weight, demand, plan);
   const BlockTile tile = work.tile;
-  const int warps = tile.row_warps * plan.splits;
+  const int routes = std::max(demand.summed_routes, 1);
+  const int warps = routes * tile.row_warps * plan.tiling.splits;
   const int threads = warps * kWarpLanes;
   const double resident = std::min(
       {kRegistersPerMultiprocessor / (round_up(plan.kernel->loaded.registers(), 8) * threads),
@@ -89,57 +98,114 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
       tile.warp_tiles * (decode_slots(weight.format(), plan.kernel->operand) + kMmaSlots * groups) +
       kInputLoadSlots * groups;
   const double round_slots =
-      kTokenCopySlots * block_tokens / tile.row_warps + work.steps * step_slots;
-  const double warp =
-      (kSetUpSlots + (demand.groups != 0 ? kGroupSlots : 0) + work.rounds * round_slots) /
-      kSlotsPerMicrosecond;
+      kTokenCopySlots * block_tokens / tile.row_warps +
+      work.steps * step_slots * (plan.kernel->operand == Operand::Int8 ? kInt8Factor : 1);
+  const double warp = (kSetUpSlots + work.rounds * round_slots) / kSlotsPerMicrosecond;
+  const bool is_grouped = demand.groups != 0;
 
   const double issue =
       std::ceil(share * warps / kSchedulers) * warp * (share < resident ? kCrowding : 1);
-  const double latency = std::ceil(share / resident) * (warp + work.rounds * kRoundLatency);
-  const double l2 = share * weight.chunks *
+  const double latency = std::ceil(share / resident) *
+                         (warp + work.rounds * kRoundLatency + (is_grouped ? kGroupLatency : 0));
+  const double l2 = share * routes * weight.chunks *
                     (tile.tiles() * weight.tile.bytes + block_tokens * work.chunk_bytes) /
                     kL2BytesPerMicrosecond;
   const double warp_kilobytes = work.rounds / 1024.0 * tile.warp_tiles * weight.tile.bytes;
-  return kLaunch + overlapped(5, {issue, latency, l2, work.memory_microseconds}) +
+  const double memory = work.memory_microseconds + (is_grouped ? share * kGroupStall : 0);
+  return kLaunch + overlapped(4.64, {issue, latency, l2, memory}) +
          kDrain * std::sqrt(warp_kilobytes * work.memory_microseconds);
+}
+
+/// Cycles of a multiprocessor for one stage of one block, with `together` blocks on it.
+double stage_cycles(const PackedShape& weight, const Demand& demand, const Plan& plan,
+                    const Work& work, double width, double together) {
+  /// Of the issue slots, while the tensor cores run.
+  constexpr double kMmaShare = 0.557;
+  constexpr double kDecodeCycles = 2.19;
+  constexpr double kPromotionCycles = 1.26;  // For each token.
+  constexpr double kTokenScaleCycles = 1.53;
+  constexpr double kCopyCycles = 2.13;  // For each box row of a group.
+  constexpr double kSharedBytesPerCycle = 125;
+  // Of one warpgroup's chain of instructions.
+  constexpr double kLatency = 436;
+  constexpr double kDecodeLatency = 1.9;
+  constexpr double kPromotionLatency = 0.548;
+  constexpr double kMmaLatency = 0.217;
+
+  const BlockTile tile = plan.kernel->tile;
+  const Operand operand = plan.kernel->operand;
+  const double panels = 1.0 * tile.rows() / kPanelRows;
+  const double tensor = panels * work.steps * width / 2;
+  const double decode = work.steps * decode_slots(weight.format(), operand);
+  const bool scales_tokens = weight.has_chunk_scales(operand) && !tile.is_transposed;
+  const double promotion =
+      operand == Operand::E4M3
+          ? width * (kPromotionCycles + (scales_tokens ? kTokenScaleCycles : 0))
+          : 0;
+  const double input_bytes = width * work.chunk_bytes;
+  const double issue =
+      kMmaShare * tensor + panels * (kDecodeCycles * decode + promotion) +
+      (demand.groups != 0 ? kCopyCycles * input_bytes / WgmmaSchedule::kBoxBytes : 0);
+  const double latency =
+      kLatency + kMmaLatency * tensor +
+      tile.warp_tiles * (kDecodeLatency * decode + kPromotionLatency * promotion);
+  // Everything is written once, and each panel's MMAs read the inputs.
+  const double shared =
+      (2.0 * tile.tiles() * weight.tile.bytes + (plan.tiling.teams + panels) * input_bytes) /
+      kSharedBytesPerCycle;
+  return overlapped(10, {tensor, issue, shared, latency / together});
 }
 
 double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand& demand,
                           const Plan& plan) {
-  constexpr double kLaunch = 1.9;
-  constexpr double kMmaPerToken = 0.61e-3;  // For a step of both warpgroups.
-  constexpr double kDecodeSlot = 1.75e-3;
-  constexpr double kStepLatency = 0.03;
-  constexpr double kPromotionPerToken = 2.75e-3;
-  constexpr double kInputScalesPerToken = 1.6e-3;
-  constexpr double kShortRingStall = 0.18;
-  constexpr double kSplit = 0.45;
-  constexpr double kSplitPerOutput = 1.35e-4;
-  constexpr double kCrowding = 1.16;
+  constexpr double kLaunch = 1.91;
+  /// A block starts sooner beside a small block of the previous kernel, or beside the quantizer.
+  constexpr double kLateStart = 0.715;
+  constexpr double kBesideQuantizer = -0.5;
+  constexpr double kCyclesPerMicrosecond = 1830;
+  constexpr double kCopyLatency = 1.13;
+  constexpr double kL2BytesPerMicrosecond = 92e3;  // For each multiprocessor, when all read.
+  constexpr double kOutputSlot = 0.863;
+  constexpr double kOutput = 3.06e-5;
+  constexpr double kSplit = 0.309;
+  constexpr double kSentOutput = 1.41e-4;
+  /// Small blocks in large clusters land unevenly.
+  constexpr double kCrowding = 1.034;
 
   const Work work(gpu, weight, demand, plan);
-  const BlockTile tile = work.tile;
-  const Operand operand = plan.kernel->operand;
-  const ClusterCounts clusters = plan.kernel->clusters.at(plan.splits);
-  double share = std::ceil(work.blocks / std::max(clusters.alone, 1));
-  if (share == 1 && clusters.resident > clusters.alone) share = kCrowding;
+  const MatrixKernel& kernel = *plan.kernel;
+  const auto& schedule = std::get<WgmmaSchedule>(plan.schedule);
+  const int splits = schedule.splits;
+  const int granule = task_width(kernel.tile, 1);
+  const bool is_grouped = demand.groups != 0;
+  const double width =
+      is_grouped ? std::max<double>(
+                       granule, demand.mean_tokens + std::max(granule - demand.granule, 0) / 2.0)
+                 : schedule.task_tokens;
+  double share = std::ceil(work.blocks / std::max(kernel.clusters.at(splits).alone, 1));
+  const double together = std::min<double>(share, kernel.blocks_per_multiprocessor());
+  const bool starts_early = share < kernel.blocks_per_multiprocessor();
+  if (starts_early && splits > 2) share = kCrowding;
 
-  // FP8 weights with a scale for each chunk come with inputs that have one too.
-  const bool has_input_scales = weight.format().code == Code::E4M3 && weight.tile.scale_bytes != 0;
-  const double promotion = operand == Operand::E4M3
-                               ? kPromotionPerToken + (has_input_scales ? kInputScalesPerToken : 0)
-                               : 0;
-  const double tensor = kMmaPerToken * tile.warp_tiles * work.steps * tile.tokens;
-  const double serial =
-      tile.warp_tiles *
-      (work.steps * (kDecodeSlot * decode_slots(weight.format(), operand) + kStepLatency) +
-       promotion * tile.tokens);
-  const int stage_bytes = tile.tiles() * weight.tile.bytes + tile.tokens * work.chunk_bytes;
-  const double chunk = overlapped(4, {tensor, serial, stage_bytes / kL2BytesPerMicrosecond}) +
-                       (3 * stage_bytes > plan.kernel->shared_budget() ? kShortRingStall : 0);
-  const double split = plan.splits > 1 ? kSplit + kSplitPerOutput * tile.rows() * tile.tokens : 0;
-  return kLaunch + split + overlapped(2.5, {share * work.rounds * chunk, work.memory_microseconds});
+  const double bytes =
+      kernel.tile.tiles() * weight.tile.bytes + schedule.teams * width * work.chunk_bytes;
+  const double lap = is_grouped ? std::min<double>(std::floor(schedule.ring_bytes / bytes),
+                                                   WgmmaSchedule::kMostSlots)
+                                : schedule.lap_stages;
+  const double refill =
+      kCopyLatency / std::max(lap - 1, 1.0) / (work.rounds > schedule.lap_stages ? 1 : 2);
+  const double stage = overlapped(
+      10, {stage_cycles(weight, demand, plan, work, width, together) / kCyclesPerMicrosecond,
+           refill / together});
+  const double outputs = kernel.tile.rows() * width;
+  const double task = work.rounds * stage +
+                      (schedule.stores_directly ? 0 : kOutputSlot / together) + kOutput * outputs;
+  const double l2 =
+      work.blocks * splits * work.rounds * bytes / (kL2BytesPerMicrosecond * gpu.multiprocessors);
+  const double start =
+      kernel.leaves_room_for_quantizer() ? kBesideQuantizer : (starts_early ? 0 : kLateStart);
+  const double split = splits > 1 ? kSplit + kSentOutput * outputs * (splits - 1) / splits : 0;
+  return kLaunch + start + split + overlapped(4.5, {share * task, work.memory_microseconds, l2});
 }
 
 }  // namespace
@@ -151,7 +217,7 @@ double product_microseconds(const Gpu& gpu, const PackedShape& weight, const Dem
 }
 
 double pass_microseconds(const Gpu& gpu, double bytes) {
-  constexpr double kLaunch = 2.75;
+  constexpr double kLaunch = 2.3;
   return kLaunch + bytes / gpu.bytes_per_microsecond;
 }
 

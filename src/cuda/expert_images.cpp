@@ -32,28 +32,4 @@ ImageSource image_source(const Expert& expert, bool is_interleaved, int image) {
   return {gate_and_up(expert).front(), bias, RowOrder::Interleaved};
 }
 
-std::vector<std::unique_ptr<Stack>> stack_images(std::span<const Expert> experts,
-                                                 bool is_interleaved, int image, const Gpu& gpu,
-                                                 const PackContext& context) {
-  struct Pile {
-    std::vector<PackedImage> images;
-    std::vector<int32_t> places;
-  };
-  std::vector<Pile> piles;
-  for (size_t index = 0; index < experts.size(); ++index) {
-    PackedImage packed =
-        image_source(experts[index], is_interleaved, image).pack(*context.executor);
-    auto pile =
-        std::ranges::find(piles, packed.shape, [](const Pile& p) { return p.images[0].shape; });
-    if (pile == piles.end()) pile = piles.insert(pile, {{}, std::vector(experts.size(), -1)});
-    pile->places[index] = static_cast<int32_t>(pile->images.size());
-    pile->images.push_back(std::move(packed));
-  }
-  if (piles.size() == 1) piles[0].places.clear();
-  std::vector<std::unique_ptr<Stack>> stacks;
-  stacks.reserve(piles.size());
-  for (Pile& pile : piles) stacks.push_back(Stack::upload(gpu, pile.images, pile.places, context));
-  return stacks;
-}
-
 }  // namespace sprat::cuda

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/activate.h"
 #include "core/text.h"
 #include "cuda/backend.h"
 #include "cuda/cost_model.h"
 #include "cuda/expert_images.h"
+#include "cuda/stacking.h"
 
 namespace sprat::cuda {
 namespace {
@@ -16,9 +18,9 @@ constexpr int kChunkRoutesPerExpert = 256;
 constexpr int kLeastChunkRoutes = 16384;
 constexpr int kMostChunkRoutes = 65536;
 constexpr size_t kMostChunkBytes = size_t{1} << 30;
-/// Unsorted routes take several slots each, so their number is bounded apart.
+/// Unsorted routes are a dimension of the grid, and more of them never pay.
 constexpr int kMostUnsortedRoutes = 256;
-constexpr int kNarrowestSortedGroup = kGroupings[1].wide_slots;
+constexpr int kNarrowestSortedGroup = kGroupings[1].most_slots;
 constexpr size_t kSectionAlignment = 256;
 
 }  // namespace
@@ -35,8 +37,7 @@ struct GpuExperts::Workspace {
   Workspace(const GpuExperts& layer, int routes)
       : hidden_stride(round_up(layer.hidden_, kThreadColumns)),
         intermediate_stride(round_up(layer.intermediate_, kThreadColumns)) {
-    const int slots = std::max(most_sorted_slots(routes, layer.experts_),
-                               std::min(routes, kMostUnsortedRoutes) * kSlotAlignment);
+    const int slots = routes;
     layer.for_each_stack([&](const Stack& stack, bool /*takes_tokens*/) {
       bytes = std::max(bytes, stack.workspace_bytes(slots));
     });
@@ -44,14 +45,13 @@ struct GpuExperts::Workspace {
       bytes = round_up(bytes, kSectionAlignment) + size;
       return bytes - size;
     };
-    const int touched = std::min(routes, layer.experts_);
     const int64_t first_stride = layer.always_activates_in_product() ? 0 : 2 * intermediate_stride;
     products = append(sizeof(uint16_t) * slots * std::max(first_stride, hidden_stride));
     activated = append(sizeof(uint16_t) * slots * intermediate_stride);
     route_slots = append(sizeof(int32_t) * routes);
     slot_tokens = append(sizeof(int32_t) * slots);
-    wide_list = append(sizeof(Group) * (routes / kNarrowestSortedGroup + touched));
-    narrow_list = append(sizeof(Group) * touched);
+    list = append(sizeof(Group) *
+                  (routes / kNarrowestSortedGroup + std::min(routes, layer.experts_) + 1));
   }
 
   int64_t hidden_stride;
@@ -61,29 +61,29 @@ struct GpuExperts::Workspace {
   size_t activated;
   size_t route_slots;
   size_t slot_tokens;
-  size_t wide_list;
-  size_t narrow_list;
+  size_t list;
 };
 
 /// Queues the launches of one chunk of tokens.
 class GpuExperts::Chunk {
  public:
-  Chunk(const GpuExperts& layer, const GroupLists& lists, const Batch& batch,
-        const Routing& routing, const RunContext& context)
+  Chunk(const GpuExperts& layer, const GroupList& list, const Batch& batch, const Routing& routing,
+        const RunContext& context)
       : layer_(layer),
-        lists_(lists),
+        list_(list),
         batch_(batch),
         context_(context),
         tokens_(static_cast<int>(routing.ids.rows)),
         routes_(routes_of(routing, batch.experts, batch.first_id)),
-        space_(layer, tokens_ * routes_.top_k) {}
+        slots_(tokens_ * routes_.top_k),
+        space_(layer, slots_) {}
 
   void run(const ConstMatrixView& x, const MatrixView& y) {
-    if (lists_.is_sorted()) sort();
+    if (list_.is_sorted()) sort();
     const int64_t width = layer_.intermediate_;
     const int64_t stride = space_.intermediate_stride;
     const MatrixView activated = buffer(space_.activated, width, stride);
-    if (layer_.activates_in_product(lists_)) {
+    if (layer_.activates_in_product(list_)) {
       project(layer_.up_, x, activated, true);
     } else {
       const MatrixView up =
@@ -94,6 +94,7 @@ class GpuExperts::Chunk {
       project(layer_.up_, x, up);
       activate(gate, up, activated);
     }
+    if (sum_routes_in_product(read_only(activated), y)) return;
     const MatrixView products = buffer(space_.products, layer_.hidden_, space_.hidden_stride);
     project(layer_.down_, read_only(activated), products);
     combine(products, y);
@@ -106,13 +107,10 @@ class GpuExperts::Chunk {
   }
 
   MatrixView buffer(size_t offset, int64_t columns, int64_t stride) const {
-    return {at<void>(offset), DType::BF16, lists_.slots, columns, layer_.options_.device, stride};
+    return {at<void>(offset), DType::BF16, slots_, columns, layer_.options_.device, stride};
   }
 
   const KernelSet& kernels() const { return layer_.down_.front()->planner().kernels(); }
-  bool uses_mma() const {
-    return Planner::family_for_groups(layer_.gpu_, lists_.wide.width) == Family::Mma;
-  }
 
   Routes routes(bool with_weights) const {
     Routes routes = routes_;
@@ -121,38 +119,28 @@ class GpuExperts::Chunk {
   }
 
   void sort() {
-    const Sorting job{.routes = routes_,
-                      .tokens = tokens_,
-                      .grouping = lists_.grouping(),
-                      .slots = at<int32_t>(space_.route_slots),
-                      .slot_tokens = uses_mma() ? at<int32_t>(space_.slot_tokens) : nullptr,
-                      .wide_list = at<Group>(space_.wide_list),
-                      .narrow_list = at<Group>(space_.narrow_list),
-                      .most_wide = lists_.wide.most,
-                      .most_narrow = lists_.narrow.most};
-    const int threads = round_up(std::max(tokens_ * routes_.top_k, routes_.experts), kWarpLanes);
-    kernels().sort_routes.launch(
-        {.grid = {1}, .block = {static_cast<unsigned>(std::min(threads, Sorting::kThreads))}},
-        context_.stream, job);
+    const int threads =
+        std::min(round_up(std::max(slots_, routes_.experts), kWarpLanes), Sorting::kThreads);
+    const Sorting job{
+        .routes = routes_,
+        .tokens = tokens_,
+        .block_tokens = std::max(threads / routes_.top_k, ceil_div(tokens_, Sorting::kMostBlocks)),
+        .grouping = list_.grouping,
+        .slots = at<int32_t>(space_.route_slots),
+        .slot_tokens = at<int32_t>(space_.slot_tokens),
+        .list = at<Group>(space_.list),
+        .most_groups = list_.most};
+    kernels().sort_routes.launch({.grid = {ceil_div<unsigned>(tokens_, job.block_tokens) + 1},
+                                  .block = {static_cast<unsigned>(threads)}},
+                                 context_.stream, job);
     routes_.slots = job.slots;
-  }
-
-  Inputs scatter(const Inputs& tokens) const {
-    const Scattering job{tokens.data,   tokens.stride_bytes, tokens.row_bytes,
-                         routes_.slots, routes_.top_k,       at<std::byte>(0)};
-    const dim3 grid(tokens_, ceil_div(job.row_bytes, kRowThreads * kPieceBytes));
-    kernels().scatter_tokens.launch({.grid = grid, .block = {kRowThreads}}, context_.stream, job);
-    return {.data = job.out,
-            .stride_bytes = job.row_bytes,
-            .row_bytes = job.row_bytes,
-            .tokens = lists_.slots};
   }
 
   /// For `plan`'s blocks to fetch ahead, if the routes' down projections fit well within L2.
   Product::NextWeights down_weights(const Plan& plan) const {
     const Product down = layer_.down_.front()->product({}, {}, batch_.images);
     const int64_t bytes = down.places.image_bytes;
-    if (layer_.down_.size() > 1 || 3 * bytes * lists_.wide.most > layer_.gpu_.l2_bytes) return {};
+    if (layer_.down_.size() > 1 || 3 * bytes * list_.most > layer_.gpu_.l2_bytes) return {};
     const auto image_bytes = static_cast<unsigned>(bytes);
     return {down.weights.tiles, image_bytes, ceil_div(image_bytes, kLineBytes * plan.shape.grid.x)};
   }
@@ -163,33 +151,49 @@ class GpuExperts::Chunk {
     for (const auto& stack : projection) {
       const InputPath path = layer_.path(*stack, takes_tokens, batch_.rounds, x.dtype);
       const bool is_ready = stack->reads_in_place(x, path);
-      const bool reads_tokens = is_ready && takes_tokens && uses_mma();
-      Inputs inputs = Stack::in_place(x);
-      if (!is_ready) {
-        inputs = stack->prepare(x, path, context_,
-                                {routes(takes_tokens && layer_.options_.weight_on_input), tokens_,
-                                 lists_.slots, takes_tokens},
-                                batch_.images);
-      } else if (takes_tokens && !reads_tokens) {
-        inputs = scatter(inputs);  // Tensor copies cannot gather.
-      }
+      const bool reads_tokens = takes_tokens && layer_.prepares_tokens(*stack, path);
+      const RoutedRows routed{routes(takes_tokens && layer_.options_.weight_on_input), tokens_,
+                              slots_, takes_tokens};
+      const Inputs inputs =
+          is_ready ? Stack::in_place(x)
+                   : stack->prepare(x, path, context_, reads_tokens ? RoutedRows{} : routed,
+                                    batch_.images);
       Product product = stack->product(inputs, y, batch_.images);
       product.activates = activates;
       product.activation = layer_.options_.activation;
-      for (const auto& [list, offset] :
-           {std::pair{lists_.wide, space_.wide_list}, {lists_.narrow, space_.narrow_list}}) {
-        if (list.most == 0) continue;
-        product.groups = {.most = list.most,
-                          .list = lists_.is_sorted() ? at<Group>(offset) : nullptr,
-                          .reads_tokens = reads_tokens,
-                          .slot_tokens = at<int32_t>(space_.slot_tokens),
-                          .routes = routes_};
-        const Plan plan = stack->planner().best(list.demand(path.operand));
-        if (&projection == &layer_.up_ && !lists_.is_sorted())
-          product.next_weights = down_weights(plan);
-        plan.launch(product, context_.stream);
-      }
+      product.groups = {.most = list_.most,
+                        .list = list_.is_sorted() ? at<Group>(space_.list) : nullptr,
+                        .reads_tokens = reads_tokens,
+                        .slot_tokens = at<int32_t>(space_.slot_tokens),
+                        .routes = routes_};
+      const Plan plan = stack->planner().best(list_.demand(path.operand));
+      if (&projection == &layer_.up_ && !list_.is_sorted())
+        product.next_weights = down_weights(plan);
+      plan.launch(product, context_.stream);
     }
+  }
+
+  /// Multiplies by down and sums each token's routes in one launch, if that can be done and pays.
+  bool sum_routes_in_product(const ConstMatrixView& x, const MatrixView& y) const {
+    if (list_.is_sorted() || layer_.down_.size() > 1 || batch_.accumulates) return false;
+    const Stack& stack = *layer_.down_.front();
+    const InputPath path = layer_.path(stack, false, batch_.rounds, x.dtype);
+    const Planner& planner = stack.planner();
+    const Demand apart = list_.demand(path.operand);
+    Demand together = apart;
+    together.groups = together.experts = slots_;
+    together.summed_routes = routes_.top_k;
+    if (planner.least_microseconds(together) >
+        planner.least_microseconds(apart) + pass_microseconds(layer_.gpu_, 0))
+      return false;
+    Product product = stack.product(
+        stack.reads_in_place(x, path)
+            ? Stack::in_place(x)
+            : stack.prepare(x, path, context_, {routes(false), tokens_, slots_}, batch_.images),
+        y, batch_.images);
+    product.groups = {.most = list_.most, .routes = routes(!layer_.options_.weight_on_input)};
+    planner.best(together).launch(product, context_.stream);
+    return true;
   }
 
   void activate(const MatrixView& gate, const MatrixView& up, const MatrixView& out) const {
@@ -200,7 +204,7 @@ class GpuExperts::Chunk {
                          .stride = up.row_stride,
                          .out = static_cast<uint16_t*>(out.data),
                          .row_pieces = static_cast<int>(out.row_stride / kThreadColumns),
-                         .slots = lists_.slots};
+                         .slots = slots_};
     const auto blocks =
         static_cast<unsigned>(ceil_div(int64_t{job.slots} * job.row_pieces, kRowThreads));
     kernels().activate_rows.launch({.grid = {blocks}, .block = {kRowThreads}}, context_.stream,
@@ -218,11 +222,12 @@ class GpuExperts::Chunk {
   }
 
   const GpuExperts& layer_;
-  const GroupLists& lists_;
+  const GroupList& list_;
   const Batch& batch_;
   const RunContext& context_;
   int tokens_;
   Routes routes_;
+  int slots_;  ///< At most.
   Workspace space_;
 };
 
@@ -235,7 +240,11 @@ GpuExperts::GpuExperts(std::span<const Expert> experts, const MoeOptions& option
       intermediate_(static_cast<int>(experts.front().up.rows())),
       is_interleaved_(interleaves(experts)) {
   for (int image = 0; Projection* projection : projections()) {
-    *projection = stack_images(experts, is_interleaved_, image++, gpu_, context);
+    const auto source = [&](size_t expert) {
+      return image_source(experts[expert], is_interleaved_, image);
+    };
+    *projection = stack_images(experts.size(), source, gpu_, context);
+    ++image;
   }
 }
 
@@ -288,34 +297,38 @@ InputPath GpuExperts::path(const Stack& stack, bool takes_tokens, bool rounds, D
   return stack.path(rounds, takes_tokens && options_.weight_on_input ? DType::F32 : dtype);
 }
 
-bool GpuExperts::always_activates_in_product() const {
-  return is_interleaved_ && options_.activation.kind == Activation::Kind::Silu;
+/// Whether a token is prepared once, if at all, and not for each of its routes.
+bool GpuExperts::prepares_tokens(const Stack& stack, InputPath path) const {
+  return stack.prepares_alike(path) && !options_.weight_on_input;
 }
 
-bool GpuExperts::activates_in_product(const GroupLists& lists) const {
+bool GpuExperts::always_activates_in_product() const {
+  return is_interleaved_ && is_sigmoid_gate(options_.activation);
+}
+
+bool GpuExperts::activates_in_product(const GroupList& list) const {
   return always_activates_in_product() ||
-         (is_interleaved_ && Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma);
+         (is_interleaved_ &&
+          Planner::family_for_groups(gpu_, list.grouping.most_slots) == Family::Mma);
 }
 
 /// Of all that differs between groupings; infinite for one that cannot run. Every 16-bit operand
 /// has the same tiles, so the answer for bf16 inputs holds for any.
-double GpuExperts::microseconds(const GroupLists& lists, Question question) const {
-  const bool uses_mma = Planner::family_for_groups(gpu_, lists.wide.width) == Family::Mma;
-  if ((!lists.is_sorted() && question.routes > kMostUnsortedRoutes) ||
-      (uses_mma && lists.narrow.most != 0)) {
+double GpuExperts::microseconds(const GroupList& list, Question question) const {
+  if (!list.is_sorted() && question.routes > kMostUnsortedRoutes) {
     return std::numeric_limits<double>::infinity();
   }
-  double total = lists.is_sorted() ? pass_microseconds(gpu_, 0) : 0;
-  if (!activates_in_product(lists))
+  double total = list.is_sorted() ? pass_microseconds(gpu_, 0) : 0;
+  if (!activates_in_product(list))
     total += pass_microseconds(gpu_, 6.0 * question.routes * intermediate_);
   for_each_stack([&](const Stack& stack, bool takes_tokens) {
     const InputPath taken = path(stack, takes_tokens, question.rounds, DType::BF16);
-    if (!taken.keeps_values || stack.always_prepares() || (takes_tokens && !uses_mma)) {
-      total += prepare_microseconds(gpu_, stack.shape(), question.routes);
+    if (!taken.keeps_values || stack.always_prepares()) {
+      const bool is_shared = takes_tokens && prepares_tokens(stack, taken);
+      total += prepare_microseconds(gpu_, stack.shape(),
+                                    question.routes / (is_shared ? question.top_k : 1));
     }
-    for (const GroupList& list : {lists.wide, lists.narrow}) {
-      if (list.most != 0) total += stack.planner().least_microseconds(list.demand(taken.operand));
-    }
+    total += stack.planner().least_microseconds(list.demand(taken.operand));
   });
   return total;
 }
@@ -324,9 +337,9 @@ GpuExperts::Choice GpuExperts::choose(Question question) const {
   return choices_.get(question, [&] {
     Choice choice{{}, std::numeric_limits<double>::infinity()};
     for (const Grouping grouping : kGroupings) {
-      const GroupLists lists(grouping, question.routes, experts_, options_.route_share);
-      const double time = microseconds(lists, question);
-      if (time < choice.microseconds) choice = {lists, time};
+      const GroupList list(grouping, question.routes, experts_, options_.route_share);
+      const double time = microseconds(list, question);
+      if (time < choice.microseconds) choice = {list, time};
     }
     return choice;
   });
@@ -347,7 +360,9 @@ bool GpuExperts::rounds_inputs(int64_t tokens, int64_t top_k) const {
   if (!declares || options_.activations == Activations::Wide) return false;
   if (options_.activations == Activations::Declared) return true;
   const int routes = chunk_routes(tokens, top_k);
-  return !emulates && choose({routes, true}).microseconds < choose({routes, false}).microseconds;
+  const auto choices = static_cast<int>(top_k);
+  return !emulates && choose({routes, choices, true}).microseconds <
+                          choose({routes, choices, false}).microseconds;
 }
 
 MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype) const {
@@ -355,13 +370,13 @@ MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype) const {
 }
 
 MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype, bool rounds) const {
-  const GroupLists lists = choose({chunk_routes(tokens, top_k), rounds}).lists;
+  const GroupList list =
+      choose({chunk_routes(tokens, top_k), static_cast<int>(top_k), rounds}).list;
   MoeLaunch launch{rounds ? Activations::Declared : Activations::Wide,
-                   lists.is_sorted() ? text("groups of {}", lists.wide.width) : "unsorted"};
-  if (lists.narrow.most != 0) launch.kernel += text(" and {}", lists.narrow.width);
+                   list.is_sorted() ? text("groups of {}", list.grouping.most_slots) : "unsorted"};
   for_each_stack([&](const Stack& stack, bool takes_tokens) {
     const InputPath taken = path(stack, takes_tokens, rounds, takes_tokens ? dtype : DType::BF16);
-    launch.kernel += "; " + to_string(stack.planner().best(lists.wide.demand(taken.operand)));
+    launch.kernel += "; " + to_string(stack.planner().best(list.demand(taken.operand)));
   });
   return launch;
 }
@@ -372,8 +387,10 @@ void GpuExperts::add(const Batch& batch, const ConstMatrixView& x, const Routing
   const int64_t step = chunk_tokens(top_k);
   for (int64_t first = 0; first < x.rows; first += step) {
     const Range tokens{first, std::min(first + step, x.rows)};
-    const GroupLists lists = choose({static_cast<int>(tokens.size() * top_k), batch.rounds}).lists;
-    Chunk(*this, lists, batch, rows_of(routing, tokens), context)
+    const GroupList list =
+        choose({static_cast<int>(tokens.size() * top_k), static_cast<int>(top_k), batch.rounds})
+            .list;
+    Chunk(*this, list, batch, rows_of(routing, tokens), context)
         .run(rows_of(x, tokens), rows_of(sums, tokens));
   }
 }
@@ -387,12 +404,13 @@ void GpuExperts::forward(const ConstMatrixView& x, const Routing& routing, const
 
 bool GpuExperts::try_forward(const ConstMatrixView& x, const Routing& routing, const MatrixView& y,
                              const RunContext& context, Grouping grouping, bool rounds) const {
-  const Question question{static_cast<int>(x.rows * routing.ids.columns), rounds};
-  const GroupLists lists(grouping, question.routes, experts_);
-  if (microseconds(lists, question) == std::numeric_limits<double>::infinity()) return false;
+  const Question question{static_cast<int>(x.rows * routing.ids.columns),
+                          static_cast<int>(routing.ids.columns), rounds};
+  const GroupList list(grouping, question.routes, experts_);
+  if (microseconds(list, question) == std::numeric_limits<double>::infinity()) return false;
   const DeviceGuard guard(gpu_.index);
   const Batch all{.experts = experts_, .rounds = rounds};
-  Chunk(*this, lists, all, routing, context).run(x, y);
+  Chunk(*this, list, all, routing, context).run(x, y);
   return true;
 }
 

@@ -59,6 +59,7 @@ class GpuExperts final : public PackedExperts {
 
   struct Question {
     int routes = 0;
+    int top_k = 0;
     bool rounds = false;
 
     friend bool operator==(Question, Question) = default;
@@ -66,7 +67,7 @@ class GpuExperts final : public PackedExperts {
   };
 
   struct Choice {
-    GroupLists lists;
+    GroupList list;
     double microseconds;
   };
 
@@ -79,9 +80,10 @@ class GpuExperts final : public PackedExperts {
   int chunk_tokens(int64_t top_k) const;
   int chunk_routes(int64_t tokens, int64_t top_k) const;
   InputPath path(const Stack& stack, bool takes_tokens, bool rounds, DType dtype) const;
+  bool prepares_tokens(const Stack& stack, InputPath path) const;
   bool always_activates_in_product() const;
-  bool activates_in_product(const GroupLists& lists) const;
-  double microseconds(const GroupLists& lists, Question question) const;
+  bool activates_in_product(const GroupList& list) const;
+  double microseconds(const GroupList& list, Question question) const;
   Choice choose(Question question) const;
 
   Gpu gpu_;

@@ -2,6 +2,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/cost_model.h"
+#include "cuda/stacking.h"
 
 namespace sprat::cuda {
 
@@ -52,8 +53,11 @@ std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const floa
                                     Activations activations, int device,
                                     const PackContext& context) {
   const Gpu gpu = Gpu::open(device);
-  PackedImage image = pack_image(segment, bias, *context.executor);
-  return std::make_unique<GpuSegment>(Stack::upload(gpu, {&image, 1}, {}, context), activations);
+  const auto source = [&](size_t /*index*/) {
+    return ImageSource{segment, {bias.begin(), bias.end()}};
+  };
+  return std::make_unique<GpuSegment>(std::move(stack_images(1, source, gpu, context).front()),
+                                      activations);
 }
 
 }  // namespace sprat::cuda

@@ -7,39 +7,29 @@
 
 namespace sprat::cuda {
 
-/// The ways to group routes that the cost model chooses among. With a width of 1 they are not
-/// sorted at all.
-inline constexpr Grouping kGroupings[] = {{1},   {4},       {8},   {32},      {64},     {64, 32},
-                                          {128}, {128, 32}, {256}, {256, 32}, {256, 64}};
+/// The ways to group routes that the cost model chooses among. With one slot in a group, they are
+/// not sorted at all.
+inline constexpr Grouping kGroupings[] = {{1, 1},    {4, 4},    {8, 8},    {32, 16},  {64, 16},
+                                          {128, 16}, {128, 64}, {192, 16}, {256, 16}, {256, 128}};
 
-/// One list of groups: its bound, and its expected size under uniform routing.
+/// A list of groups: its bound, and what is expected of it under uniform routing.
 struct GroupList {
-  int width = 0;
-  int most = 0;  ///< 0 if there is no such list.
-  int expected = 0;
-  int expected_experts = 0;
+  GroupList() = default;
+  /// `route_share` is as in `MoeOptions`.
+  GroupList(Grouping grouping, int routes, int experts, double route_share = 1);
+
+  bool is_sorted() const { return grouping.most_slots > 1; }
 
   Demand demand(Operand operand) const {
-    return {width, operand, expected, most, expected_experts};
+    return {grouping.most_slots, operand,    expected,        most,
+            expected_experts,    mean_slots, grouping.granule};
   }
+
+  Grouping grouping;
+  int most = 0;
+  int expected = 0;
+  int expected_experts = 0;
+  int mean_slots = 0;  ///< In whole granules.
 };
-
-struct GroupLists {
-  GroupLists() = default;
-  /// `route_share` is as in `MoeOptions`.
-  GroupLists(Grouping grouping, int routes, int experts, double route_share = 1);
-
-  bool is_sorted() const { return wide.width > 1; }
-  Grouping grouping() const { return {wide.width, narrow.width}; }
-
-  GroupList wide;
-  GroupList narrow;
-  int slots = 0;  ///< At most.
-};
-
-/// The most slots that sorted routes can take.
-constexpr int most_sorted_slots(int routes, int experts) {
-  return routes + (kSlotAlignment - 1) * (routes < experts ? routes : experts);
-}
 
 }  // namespace sprat::cuda

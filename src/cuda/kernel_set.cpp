@@ -19,21 +19,16 @@ std::vector<Kernel> compiled_kernels(Family family, int format_index,
   return (family == Family::Mma ? kMma : kWgmma).at(format_index)();
 }
 
-int blocks_per_multiprocessor(const Kernel& kernel) {
-  return WgmmaSchedule::blocks_per_multiprocessor(kernel.tile.warp_tiles, kernel.tile.tokens,
-                                                  kernel.operand);
-}
-
 MatrixKernel load(const Kernel& compiled, const Gpu& gpu) {
   const bool is_mma = compiled.family == Family::Mma;
   MatrixKernel kernel{compiled,
                       {compiled.function, is_mma ? kPortableSharedBytes : kHopperSharedBytes}};
   if (is_mma) return kernel;
-  kernel.clusters[1] = {.resident = gpu.multiprocessors * blocks_per_multiprocessor(kernel),
+  kernel.clusters[1] = {.resident = gpu.multiprocessors * kernel.blocks_per_multiprocessor(),
                         .alone = gpu.multiprocessors};
   for (unsigned size = 2; size <= WgmmaSchedule::kMostSplits; ++size) {
     const auto count = [&](int shared_bytes) {
-      return kernel.loaded.resident_clusters({.grid = {size},
+      return kernel.loaded.resident_clusters({.grid = {1, size},
                                               .block = {WgmmaSchedule::kThreads},
                                               .shared_bytes = shared_bytes,
                                               .cluster_blocks = size});
@@ -46,8 +41,10 @@ MatrixKernel load(const Kernel& compiled, const Gpu& gpu) {
 }  // namespace
 
 int MatrixKernel::shared_budget() const {
+  constexpr int kQuantizerBytes = 3 * kReservedSharedBytes;  // Of two blocks.
   if (family == Family::Mma) return kPortableSharedBytes;
-  return (kHopperSharedBytes + kReservedSharedBytes) / blocks_per_multiprocessor(*this) -
+  if (leaves_room_for_quantizer()) return kHopperSharedBytes - kQuantizerBytes;
+  return (kHopperSharedBytes + kReservedSharedBytes) / blocks_per_multiprocessor() -
          kReservedSharedBytes;
 }
 
@@ -61,7 +58,6 @@ const KernelSet& KernelSet::get(const Gpu& gpu, int format_index) {
 
 KernelSet::KernelSet(const Gpu& gpu, int format_index)
     : sort_routes(Sorting::kernel(), 0),
-      scatter_tokens(Scattering::kernel(), 0),
       activate_rows(Activating::kernel(), 0),
       combine_routes(Combining::kernel(), 0) {
   load_kv_kernels();
@@ -74,6 +70,11 @@ KernelSet::KernelSet(const Gpu& gpu, int format_index)
       for (const DType dtype : {DType::F32, DType::F16, DType::BF16}) {
         prepare_kernels_.try_emplace({dtype, kernel.operand}, prepare_kernel(dtype, kernel.operand),
                                      Preparation::kMostSharedBytes);
+        if (dtype == DType::F32 || size_of(kernel.operand) != 1) continue;
+        for (const int pieces : {1, Preparation::kMostPlainPieces}) {
+          quantize_kernels_.try_emplace({dtype, kernel.operand, pieces},
+                                        quantize_kernel(dtype, kernel.operand, pieces), 0);
+        }
       }
     }
   }

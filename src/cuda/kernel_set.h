@@ -2,13 +2,14 @@
 
 #include <array>
 #include <map>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "cuda/gpu.h"
 #include "cuda/kernel_table.h"
-#include "cuda/product.h"
 #include "cuda/runtime.h"
+#include "cuda/wgmma_schedule.h"
 
 namespace sprat::cuda {
 
@@ -26,6 +27,9 @@ struct MatrixKernel : Kernel {
 
   /// The most shared memory that a block may use.
   int shared_budget() const;
+  /// For wgmma kernels.
+  int blocks_per_multiprocessor() const { return WgmmaSchedule::blocks_per_multiprocessor(tile); }
+  bool leaves_room_for_quantizer() const { return WgmmaSchedule::registers(tile) == 128; }
 };
 
 /// Loads the FP8 cache's kernels on the current device, so that its first call does not have to.
@@ -46,15 +50,18 @@ class KernelSet {
   const LoadedKernel& prepare(DType dtype, Operand operand) const {
     return prepare_kernels_.at({dtype, operand});
   }
+  const LoadedKernel& quantize(DType dtype, Operand operand, int thread_pieces) const {
+    return quantize_kernels_.at({dtype, operand, thread_pieces});
+  }
 
   const LoadedKernel sort_routes;
-  const LoadedKernel scatter_tokens;
   const LoadedKernel activate_rows;
   const LoadedKernel combine_routes;
 
  private:
   std::vector<MatrixKernel> matrix_kernels_;
   std::map<std::pair<DType, Operand>, LoadedKernel> prepare_kernels_;
+  std::map<std::tuple<DType, Operand, int>, LoadedKernel> quantize_kernels_;
 };
 
 }  // namespace sprat::cuda

@@ -14,11 +14,14 @@
 //
 //   8-bit codes   a word for each row, with the bytes (2t, 2t+8, 2t+1, 2t+9), so that masking
 //                 alternate bytes leaves the two columns of one fragment register
-//   4-bit codes   one word: the same bytes, with the first row in the low nibbles
+//   4-bit codes   one word: the same bytes, with the first row in the low nibbles. E2M1 then has
+//                 its bits moved by `spread_e2m1`
 //   plain codes   the four fragment registers, in order
 //
-// A lane's words are cut into 16-byte pieces, stored [piece][lane]. Two steps of 8-bit codes are
-// also the A fragment of an 8-bit MMA, if its inputs take the same order in each 16 columns.
+// A lane's words are cut into 16-byte pieces, stored [piece][lane]. The words of 8-bit codes lie
+// [row of the pair][step][lane] instead, which is how ldmatrix and wgmma take a matrix from shared
+// memory. Two such steps are an operand of an 8-bit MMA, if its inputs take the same order in each
+// 16 columns.
 
 #include <array>
 #include <cstdint>
@@ -41,19 +44,41 @@ enum class Operand : uint8_t { BF16, F16, Int8, E4M3 };
 
 constexpr int size_of(Operand operand) { return operand <= Operand::F16 ? 2 : 1; }
 
+/// How a run's scale is stored. E5M3 is the eight bits of an fp16 that follow its sign: it holds
+/// any E4M3 scale as a normal number, so one multiplication and addition turn it into a bf16.
+enum class ScaleType : uint8_t { F32, F16, E5M3, E8M0 };
+
+constexpr int size_of(ScaleType type) {
+  if (type == ScaleType::F32) return 4;
+  return type == ScaleType::F16 ? 2 : 1;
+}
+
 /// What a kernel is compiled for.
 struct Format {
   Code code;
   /// Columns between reloads of the scale. It serves every run length that is a multiple of this.
   int reload_columns;
+  /// Takes only the usual weights of its code, and decodes them in fewer instructions: integers
+  /// without zero points, or E2M1 with a narrow scale for each reload.
+  bool is_lean = false;
 
   constexpr int chunk_columns() const { return is_plain(code) ? 64 : 128; }
   constexpr int code_bytes() const { return kTileRows * chunk_columns() * bits_of(code) / 8; }
+  constexpr bool has_fixed_scales() const { return is_lean && code == Code::E2M1; }
 
   /// Scales are stored in this type where that is exact, and otherwise in fp32.
-  constexpr DType narrow_scale_type() const {
-    if (is_integer(code) || reload_columns > 32) return DType::F16;
-    return reload_columns == 16 ? DType::E4M3 : DType::E8M0;
+  constexpr ScaleType narrow_scale_type() const {
+    if (is_integer(code) || reload_columns > 32) return ScaleType::F16;
+    if (reload_columns == 32) return ScaleType::E8M0;
+    return is_lean ? ScaleType::E5M3 : ScaleType::F16;
+  }
+
+  /// A row's scales are divided by a power of two, which brings the largest below twice 2^this. It
+  /// is as high as fp16 weights allow, which leaves the most room for the row's smaller scales.
+  constexpr int top_exponent() const {
+    if (is_integer(code)) return 7;
+    if (code == Code::E4M3) return 6;
+    return code == Code::F32 ? 14 : 0;
   }
 
   constexpr bool decodes_to(Operand operand) const {
@@ -62,33 +87,34 @@ struct Format {
       case Operand::F16: return code != Code::BF16;
       case Operand::Int8: return code == Code::Int8 && reload_columns == chunk_columns();
       default:
-        return (code == Code::E4M3 || code == Code::Int4) && reload_columns == chunk_columns();
+        return (code == Code::E4M3 || (code == Code::Int4 && is_lean)) &&
+               reload_columns == chunk_columns();
     }
   }
 };
 
-/// For each code type, from the coarsest format to the finest.
-inline constexpr std::array<Format, 12> kFormats = {{
+/// For each code type, from the fastest format to the most general.
+inline constexpr std::array<Format, 15> kFormats = {{
+    {Code::Int4, 128, true},
     {Code::Int4, 128},
+    {Code::Int4, 32, true},
     {Code::Int4, 32},
     {Code::Int4, 16},
     {Code::Int8, 128},
     {Code::Int8, 16},
     {Code::E4M3, 128},
     {Code::E4M3, 32},
-    {Code::E2M1, 32},
+    {Code::E2M1, 32, true},
+    {Code::E2M1, 16, true},
     {Code::E2M1, 16},
     {Code::BF16, 64},
     {Code::F16, 64},
     {Code::F32, 64},
 }};
 
-/// A packed E4M3 scale stands for its value over 2^8, which is what its bits mean in an fp16.
-inline constexpr float kE4m3ScaleFactor = 256;
-
 /// The part of a tile's layout that is known only at run time. Its factors are scales and then zero
-/// points, both [run][row]. A row's scales are divided by a power of two, so that decoded weights
-/// fit fp16; `RowTerms` has that power.
+/// points, both [pair][run][row of the pair]. `RowTerms` has the power of two that was divided out
+/// of a row's scales.
 struct TileLayout {
   int run_shift = 0;    ///< log2 of the run length.
   int scale_bytes = 0;  ///< Of one scale: 0 if rows have no runs, 4 for fp32, or the narrow type's.
@@ -97,6 +123,10 @@ struct TileLayout {
   int bytes = 0;  ///< Codes and factors.
 
   constexpr bool has_zeros() const { return zeros_offset != factor_bytes; }
+  /// Among the scales or the zero points, for a column of the chunk.
+  constexpr int factor_index(Format format, int row, int column) const {
+    return ((row / 2 * format.chunk_columns() + column) >> run_shift) * 2 + row % 2;
+  }
   friend bool operator==(const TileLayout&, const TileLayout&) = default;
 };
 

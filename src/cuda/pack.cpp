@@ -1,13 +1,12 @@
 #include "cuda/pack.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <iterator>
-#include <optional>
 
+#include "cuda/e2m1_bits.h"
 #include "cuda/scales.h"
 
 namespace sprat::cuda {
@@ -32,12 +31,7 @@ Words lane_words(const std::array<const uint8_t*, 2>& rows, int64_t index) {
   if constexpr (bits_of(kCode) == 4) {
     const Words both = step_bytes(rows[0] + index * kStepColumns) |
                        step_bytes(rows[1] + index * kStepColumns) << 4;
-    if constexpr (kCode == Code::Int4) return both;
-    // E2M1 has its sign moved to the lowest bit, for the decoder's multiplication.
-    return (both & 0x77777777) << 1 | (both & 0x88888888) >> 3;
-  } else if constexpr (bits_of(kCode) == 8) {
-    const Words codes = step_bytes(rows[index % 2] + index / 2 * kStepColumns);
-    return kCode == Code::Int8 ? codes ^ 0x80808080 : codes;  // Signed, for the 8-bit MMA.
+    return kCode == Code::Int4 ? both : spread_e2m1(both);
   } else if constexpr (bits_of(kCode) == 16) {
     return load_unaligned<Words>(rows[index % 2] + index / 2 * sizeof(Words));
   } else {  // Each fragment register is two words.
@@ -68,23 +62,28 @@ void pack_codes(const uint8_t* codes, int64_t row_bytes, std::byte* tile) {
   }
 }
 
+template <Code kCode>
+void pack_bytes(const uint8_t* codes, int64_t row_bytes, std::byte* tile) {
+  constexpr int64_t kSteps = Format{kCode, 0}.chunk_columns() / kStepColumns;
+  for (int64_t row = 0; row < kTileRows; ++row) {
+    for (int64_t step = 0; step < kSteps; ++step) {
+      Words words = step_bytes(codes + row * row_bytes + step * kStepColumns);
+      if constexpr (kCode == Code::Int8) words ^= 0x80808080;  // Signed, for the 8-bit MMA.
+      std::memcpy(tile + ((row % 2 * kSteps + step) * kTileRowPairs + row / 2) * sizeof(words),
+                  &words, sizeof(words));
+    }
+  }
+}
+
 auto code_packer(Code code) {
   switch (code) {
     case Code::Int4: return pack_codes<Code::Int4>;
     case Code::E2M1: return pack_codes<Code::E2M1>;
-    case Code::Int8: return pack_codes<Code::Int8>;
-    case Code::E4M3: return pack_codes<Code::E4M3>;
+    case Code::Int8: return pack_bytes<Code::Int8>;
+    case Code::E4M3: return pack_bytes<Code::E4M3>;
     case Code::F32: return pack_codes<Code::F32>;
     default: return pack_codes<Code::F16>;
   }
-}
-
-/// Normalized factors stay below twice this power of two. It is as high as fp16 weights and the
-/// decoder's exponent gap allow, which leaves the most room for a row's smaller factors.
-int top_exponent(Code code) {
-  if (is_integer(code)) return 7;
-  if (code == Code::E4M3) return 6;
-  return code == Code::F32 ? 14 : 0;
 }
 
 /// Divides by the power of two that brings the largest magnitude to `top`, and returns its
@@ -107,226 +106,223 @@ void spread_rows(const std::vector<T>& half, int64_t side, std::vector<T>& whole
   }
 }
 
-class Packer {
- public:
-  Packer(const Segment& segment, std::span<const float> bias, RowOrder order)
-      : segment_(segment), bias_(bias) {
-    if (order == RowOrder::Interleaved) halves_ = segment.parts();
-    // E2M1's formats differ in their scale type too, so that chooses between them.
-    const auto fits = [&](Format format) {
-      return format.code == segment.code() &&
-             (format.code != Code::E2M1 ||
-              (format.narrow_scale_type() == DType::E8M0) == (segment.scale_type() == DType::E8M0));
-    };
-    const int chunk = Format{segment.code(), 0}.chunk_columns();
-    RunLimits limits{.shortest = chunk, .longest = chunk, .alignment = chunk};
-    for (const Format format : kFormats) {
-      if (fits(format) && segment.has_run_scales()) limits.shortest = format.reload_columns;
-    }
-    plan_ = segment.plan_columns(limits);
-    const auto* format = std::ranges::find_if(kFormats, [&](Format candidate) {
-      return fits(candidate) && candidate.reload_columns <= plan_.run_length;
-    });
-    format_index_ = static_cast<int>(format - kFormats.begin());
-  }
-
-  Format format() const { return kFormats.at(format_index_); }
-
-  /// Nothing, if `scale_type` cannot hold every scale.
-  std::optional<PackedImage> pack(DType scale_type, Executor& executor) const {
-    PackedImage image{shape_for(scale_type), nullptr};
-    image.data = std::make_unique_for_overwrite<std::byte[]>(image.shape.bytes);
-    std::atomic<bool> exact = true;
-    std::atomic<int> next_panel = 0;
-    executor.run(executor.concurrency(), [&](int64_t /*worker*/) {
-      Band band;
-      Band half;
-      for (int panel = next_panel++; panel < image.shape.panels && exact; panel = next_panel++) {
-        read_panel(&Segment::read, panel, band, half);
-        if (!pack_panel(panel, scale_type, band, image)) exact = false;
-      }
-    });
-    if (!exact) return std::nullopt;
-    std::ranges::copy(input_sections(), image.data.get() + image.shape.inputs_offset());
-    return image;
-  }
-
-  Outline outline() const {
-    Outline outline{.plan = plan_, .input_sections = input_sections()};
-    DType scale_type = format().narrow_scale_type();
-    Band band;
-    Band half;
-    for (int64_t panel = 0; panel < ceil_div(segment_.rows(), kPanelRows); ++panel) {
-      // Only fp32 codes are normalized themselves.
-      read_panel(format().code == Code::F32 ? &Segment::read : &Segment::read_factors, panel, band,
-                 half);
-      for (int64_t row = 0; row < kPanelRows; ++row) {
-        outline.row_exponents.push_back(static_cast<int8_t>(normalize_row(band, row)));
-      }
-      const auto is_exact = [&](float scale) {
-        std::array<std::byte, sizeof(float)> stored{};
-        return store_scale(scale, scale_type, stored.data());
-      };
-      if (segment_.has_run_scales() && !std::ranges::all_of(band.scales, is_exact)) {
-        scale_type = DType::F32;
-      }
-    }
-    outline.shape = shape_for(scale_type);
-    return outline;
-  }
-
-  PackedShape shape_for(DType scale_type) const {
-    TileLayout tile{.run_shift = std::countr_zero(static_cast<unsigned>(plan_.run_length)),
-                    .scale_bytes = segment_.has_run_scales() ? size_of(scale_type) : 0};
-    tile.zeros_offset = runs_per_tile() * kTileRows * tile.scale_bytes;
-    tile.factor_bytes =
-        tile.zeros_offset + (segment_.has_zeros() ? runs_per_tile() * kTileRows : 0);
-    tile.bytes = format().code_bytes() + tile.factor_bytes;
-    PackedShape shape{.format_index = format_index_,
-                      .tile = tile,
-                      .rows = static_cast<int>(segment_.rows()),
-                      .columns = static_cast<int>(segment_.columns()),
-                      .panels = static_cast<int>(ceil_div(segment_.rows(), kPanelRows)),
-                      .chunks = static_cast<int>(plan_.packed_columns / format().chunk_columns())};
-    const auto append = [&shape](size_t bytes) {
-      const size_t offset = bytes == 0 ? 0 : shape.bytes;
-      shape.bytes += bytes;
-      return offset;
-    };
-    const auto tile_rows = static_cast<size_t>(shape.panels) * kPanelTiles;
-    append(tile_rows * shape.chunks * tile.bytes);
-    shape.row_terms_offset = append(tile_rows * kTileRowPairs * sizeof(RowTerms));
-    shape.source_columns_offset = append(std::span(plan_.source_columns).size_bytes());
-    shape.input_scales_offset = append(segment_.input_scales().size_bytes());
-    shape.declared = segment_.input_format();
-    shape.grid_offset = append(shape.declared.is_quantized() ? sizeof(StoredGrid) : 0);
-    shape.declared.scale = 1;
-    shape.declared.zero_point = 0;
-    return shape;
-  }
-
- private:
-  /// The sections that say how inputs are prepared, end to end.
-  std::vector<std::byte> input_sections() const {
-    std::vector<std::byte> bytes;
-    const auto append = [&](auto values) {
-      std::ranges::copy(std::as_bytes(values), std::back_inserter(bytes));
-    };
-    append(std::span(plan_.source_columns));
-    append(segment_.input_scales());
-    if (const InputFormat& declared = segment_.input_format(); declared.is_quantized()) {
-      const StoredGrid grid{declared.scale, declared.zero_point};
-      append(std::span(&grid, 1));
-    }
-    return bytes;
-  }
-
-  int runs_per_tile() const { return format().chunk_columns() / plan_.run_length; }
-
-  int64_t source_row(int64_t row) const {
-    if (halves_.empty() || row >= segment_.rows()) return row;
-    return row / 2 + row % 2 * (segment_.rows() / 2);
-  }
-
-  void read_panel(decltype(&Segment::read) read, int64_t panel, Band& band, Band& half) const {
-    const int64_t first = panel * kPanelRows;
-    if (halves_.empty()) return (segment_.*read)({first, first + kPanelRows}, plan_, band);
-    for (const int64_t side : {0, 1}) {
-      (halves_.at(side).*read)({first / 2, (first + kPanelRows) / 2}, plan_, half);
-      spread_rows(half.codes, side, band.codes);
-      spread_rows(half.scales, side, band.scales);
-      spread_rows(half.zeros, side, band.zeros);
-      spread_rows(half.row_scales, side, band.row_scales);
-    }
-  }
-
-  /// Returns the exponent that it divided out.
-  int normalize_row(Band& band, int64_t row) const {
-    const int top = top_exponent(format().code);
-    if (segment_.has_run_scales()) {
-      return normalize(std::span(band.scales).subspan(row * plan_.runs(), plan_.runs()), top);
-    }
-    if (format().code != Code::F32) return 0;
-    // Multiplied as fp16, and with no scales to normalize.
-    return normalize({reinterpret_cast<float*>(band.codes.data()) + row * plan_.packed_columns,
-                      static_cast<size_t>(plan_.packed_columns)},
-                     top);
-  }
-
-  /// Normalizes the band's rows in place, and stores what undoes that.
-  void pack_row_terms(int64_t first_row, Band& band, const PackedImage& image) const {
-    std::array<RowTerms, kPanelRows / 2> terms{};
-    for (int64_t row = 0; row < kPanelRows; ++row) {
-      terms[row / 2].scale[row % 2] = band.row_scales[row] * power_of_two(normalize_row(band, row));
-      const int64_t source = source_row(first_row + row);
-      if (source < std::ssize(bias_)) terms[row / 2].bias[row % 2] = bias_[source];
-    }
-    std::memcpy(image.data.get() + image.shape.row_terms_offset + first_row / 2 * sizeof(RowTerms),
-                terms.data(), sizeof(terms));
-  }
-
-  /// `first` is the place in the band of the tile's first row and run.
-  bool pack_factors(const Band& band, int64_t first, DType scale_type, const TileLayout& layout,
-                    std::byte* factors) const {
-    bool exact = true;
-    for (int64_t slot = 0; slot < runs_per_tile() * kTileRows; ++slot) {
-      const int64_t source = first + slot % kTileRows * plan_.runs() + slot / kTileRows;
-      if (layout.scale_bytes != 0) {
-        exact &= store_scale(band.scales[source], scale_type, factors + slot * layout.scale_bytes);
-      }
-      if (layout.has_zeros()) factors[layout.zeros_offset + slot] = std::byte{band.zeros[source]};
-    }
-    return exact;
-  }
-
-  bool pack_panel(int64_t panel, DType scale_type, Band& band, const PackedImage& image) const {
-    pack_row_terms(panel * kPanelRows, band, image);
-    const TileLayout layout = image.shape.tile;
-    const int64_t chunks = image.shape.chunks;
-    const int64_t row_bytes = plan_.packed_columns * unpacked_bytes(format().code);
-    const int64_t code_bytes = format().code_bytes();
-    const auto pack_tile_codes = code_packer(format().code);
-    bool exact = true;
-    for (int64_t tile = 0; tile < kPanelTiles; ++tile) {
-      const int64_t row = tile * kTileRows;
-      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        std::byte* share = image.data.get() + (panel * chunks + chunk) * kPanelTiles * layout.bytes;
-        pack_tile_codes(&band.codes[row * row_bytes + chunk * (row_bytes / chunks)], row_bytes,
-                        share + tile * code_bytes);
-        exact &=
-            pack_factors(band, row * plan_.runs() + chunk * runs_per_tile(), scale_type, layout,
-                         share + kPanelTiles * code_bytes + tile * layout.factor_bytes);
-      }
-    }
-    return exact;
-  }
-
-  const Segment& segment_;
-  std::span<const float> bias_;
-  std::vector<Segment> halves_;  ///< Empty in natural order.
-  ColumnPlan plan_;
-  int format_index_ = 0;
-};
-
 }  // namespace
 
-PackedImage pack_image(const Segment& segment, std::span<const float> bias, Executor& executor,
-                       RowOrder order) {
-  const Packer packer(segment, bias, order);
-  if (!segment.has_values()) {
-    const bool is_wide = segment.scale_type() == DType::F32;
-    return {packer.shape_for(is_wide ? DType::F32 : packer.format().narrow_scale_type()), nullptr};
-  }
-  // Scales that need fp32 nearly always show it in the first rows, so little is packed twice.
-  for (DType scale_type = packer.format().narrow_scale_type();; scale_type = DType::F32) {
-    if (std::optional<PackedImage> image = packer.pack(scale_type, executor)) {
-      return std::move(*image);
+Packer::Packer(ImageSource source) : source_(std::move(source)) {
+  const Segment& segment = source_.segment;
+  if (source_.order == RowOrder::Interleaved) halves_ = segment.parts();
+  const int chunk = Format{segment.code(), 0}.chunk_columns();
+  RunLimits limits{.shortest = chunk, .longest = chunk, .alignment = chunk};
+  for (const Format format : kFormats) {
+    if (format.code == segment.code() && segment.has_run_scales()) {
+      limits.shortest = format.reload_columns;
     }
+  }
+  // Shorter runs would pad less after a cut, but lose the format that reads E8M0.
+  if (segment.code() == Code::E2M1 && segment.scale_type() == DType::E8M0) {
+    limits.shortest = std::max(limits.shortest, 32);
+  }
+  plan_ = segment.plan_columns(limits);
+  choose_shape();
+  if (!segment.has_values()) {
+    if (segment.scale_type() == DType::F32) widen_scales();
+  } else if (segment.has_run_scales()) {
+    Scratch scratch;
+    scan_panel(0, scratch);
   }
 }
 
-Outline outline_image(const Segment& segment, RowOrder order) {
-  return Packer(segment, {}, order).outline();
+void Packer::widen_scales() {
+  has_wide_scales_ = true;
+  choose_shape();
+}
+
+bool Packer::fits(Format format) const {
+  const Segment& segment = source_.segment;
+  if (format.code != segment.code() || format.reload_columns > plan_.run_length) return false;
+  if (!format.has_fixed_scales()) return !format.is_lean || !segment.has_zeros();
+  const DType stored = format.narrow_scale_type() == ScaleType::E8M0 ? DType::E8M0 : DType::E4M3;
+  return !has_wide_scales_ && segment.scale_type() == stored && segment.has_run_scales() &&
+         format.reload_columns == plan_.run_length;
+}
+
+void Packer::choose_shape() {
+  const Segment& segment = source_.segment;
+  const auto* format = std::ranges::find_if(kFormats, [this](Format own) { return fits(own); });
+  shape_ = {.format_index = static_cast<int>(format - kFormats.begin()),
+            .tile = {.run_shift = std::countr_zero(static_cast<unsigned>(plan_.run_length))},
+            .rows = static_cast<int>(segment.rows()),
+            .columns = static_cast<int>(segment.columns()),
+            .panels = static_cast<int>(ceil_div(segment.rows(), kPanelRows)),
+            .chunks = static_cast<int>(plan_.packed_columns / format->chunk_columns()),
+            .has_panel_scales = segment.rows_share_scales(kPanelRows),
+            .declared = segment.input_format()};
+  shape_.declared.scale = 1;
+  shape_.declared.zero_point = 0;
+
+  TileLayout& tile = shape_.tile;
+  const int factors = (format->chunk_columns() >> tile.run_shift) * kTileRows;
+  tile.scale_bytes = segment.has_run_scales() ? size_of(scale_type()) : 0;
+  tile.zeros_offset = factors * tile.scale_bytes;
+  tile.factor_bytes = tile.zeros_offset + (segment.has_zeros() ? factors : 0);
+  tile.bytes = format->code_bytes() + tile.factor_bytes;
+
+  const auto append = [this](size_t bytes) {
+    const size_t offset = bytes == 0 ? 0 : shape_.bytes;
+    shape_.bytes += bytes;
+    return offset;
+  };
+  append(shape_.panels * shape_.panel_bytes());
+  shape_.row_terms_offset = append(shape_.panels * kPanelTermsBytes);
+  shape_.source_columns_offset = append(std::span(plan_.source_columns).size_bytes());
+  shape_.input_scales_offset = append(segment.input_scales().size_bytes());
+  shape_.grid_offset = append(shape_.declared.is_quantized() ? sizeof(StoredGrid) : 0);
+}
+
+ScaleType Packer::scale_type() const {
+  return has_wide_scales_ ? ScaleType::F32 : shape_.format().narrow_scale_type();
+}
+
+std::vector<std::byte> Packer::input_sections() const {
+  std::vector<std::byte> bytes;
+  const auto append = [&](auto values) {
+    std::ranges::copy(std::as_bytes(values), std::back_inserter(bytes));
+  };
+  append(std::span(plan_.source_columns));
+  append(source_.segment.input_scales());
+  if (const InputFormat& declared = source_.segment.input_format(); declared.is_quantized()) {
+    const StoredGrid grid{declared.scale, declared.zero_point};
+    append(std::span(&grid, 1));
+  }
+  return bytes;
+}
+
+Outline Packer::outline() {
+  Outline outline{.plan = plan_, .input_sections = input_sections()};
+  Scratch scratch;
+  for (int panel = 0; panel < shape_.panels; ++panel) {
+    std::ranges::copy(scan_panel(panel, scratch), std::back_inserter(outline.row_exponents));
+  }
+  outline.shape = shape_;
+  return outline;
+}
+
+/// Returns the exponents of its rows, and widens the scales if the panel needs that.
+std::array<int8_t, kPanelRows> Packer::scan_panel(int panel, Scratch& scratch) {
+  // Only fp32 codes are normalized themselves.
+  read_panel(shape_.format().code == Code::F32 ? &Segment::read : &Segment::read_factors, panel,
+             scratch);
+  std::array<int8_t, kPanelRows> exponents{};
+  for (int row = 0; row < kPanelRows; ++row) {
+    exponents.at(row) = static_cast<int8_t>(normalize_row(scratch.band, row));
+  }
+  const auto is_exact = [type = scale_type()](float scale) {
+    std::array<std::byte, sizeof(float)> stored{};
+    return store_scale(scale, type, stored.data());
+  };
+  if (shape_.tile.scale_bytes != 0 && !std::ranges::all_of(scratch.band.scales, is_exact))
+    widen_scales();
+  return exponents;
+}
+
+void Packer::read_panel(decltype(&Segment::read) read, int64_t panel, Scratch& scratch) const {
+  auto& [band, half] = scratch;
+  const int64_t first = panel * kPanelRows;
+  if (halves_.empty()) return (source_.segment.*read)({first, first + kPanelRows}, plan_, band);
+  for (const int64_t side : {0, 1}) {
+    (halves_.at(side).*read)({first / 2, (first + kPanelRows) / 2}, plan_, half);
+    spread_rows(half.codes, side, band.codes);
+    spread_rows(half.scales, side, band.scales);
+    spread_rows(half.zeros, side, band.zeros);
+    spread_rows(half.row_scales, side, band.row_scales);
+  }
+}
+
+/// Returns the exponent that it divided out.
+int Packer::normalize_row(Band& band, int64_t row) const {
+  const Format format = shape_.format();
+  if (shape_.tile.scale_bytes != 0) {
+    return normalize(std::span(band.scales).subspan(row * plan_.runs(), plan_.runs()),
+                     format.top_exponent());
+  }
+  if (format.code != Code::F32) return 0;
+  // Multiplied as fp16, and with no scales to normalize.
+  return normalize({reinterpret_cast<float*>(band.codes.data()) + row * plan_.packed_columns,
+                    static_cast<size_t>(plan_.packed_columns)},
+                   format.top_exponent());
+}
+
+/// Normalizes the band's rows in place, and stores what undoes that.
+void Packer::pack_row_terms(int64_t first_row, Band& band, std::byte* out) const {
+  const int64_t rows = shape_.rows;
+  std::array<RowTerms, kPanelRows / 2> terms{};
+  for (int64_t row = 0; row < kPanelRows; ++row) {
+    terms[row / 2].scale[row % 2] = band.row_scales[row] * power_of_two(normalize_row(band, row));
+    const int64_t own = first_row + row;
+    const int64_t source = halves_.empty() || own >= rows ? own : own / 2 + own % 2 * (rows / 2);
+    if (source < std::ssize(source_.bias)) terms[row / 2].bias[row % 2] = source_.bias[source];
+  }
+  std::memcpy(out, terms.data(), sizeof(terms));
+}
+
+/// `first` is the place in the band of the tile's first row and run.
+bool Packer::pack_factors(const Band& band, int64_t first, std::byte* factors) const {
+  const TileLayout layout = shape_.tile;
+  const Format format = shape_.format();
+  const ScaleType type = scale_type();
+  const int64_t runs = plan_.runs();
+  bool exact = true;
+  for (int row = 0; row < kTileRows && layout.factor_bytes != 0; ++row) {
+    int64_t source = first + row * runs;
+    for (int column = 0; column < format.chunk_columns(); column += 1 << layout.run_shift) {
+      const int index = layout.factor_index(format, row, column);
+      if (layout.scale_bytes != 0) {
+        exact &= store_scale(band.scales[source], type, factors + index * layout.scale_bytes);
+      }
+      if (layout.has_zeros()) factors[layout.zeros_offset + index] = std::byte{band.zeros[source]};
+      ++source;
+    }
+  }
+  return exact;
+}
+
+bool Packer::pack_panel(int panel, std::byte* tiles, std::byte* row_terms, Scratch& scratch) const {
+  read_panel(&Segment::read, panel, scratch);
+  Band& band = scratch.band;
+  pack_row_terms(int64_t{panel} * kPanelRows, band, row_terms);
+  const Format format = shape_.format();
+  const TileLayout layout = shape_.tile;
+  const int64_t chunks = shape_.chunks;
+  const int64_t runs = plan_.runs();
+  const int64_t chunk_bytes = format.chunk_columns() * unpacked_bytes(format.code);
+  const int64_t code_bytes = format.code_bytes();
+  const auto pack_tile_codes = code_packer(format.code);
+  bool exact = true;
+  for (int64_t tile = 0; tile < kPanelTiles; ++tile) {
+    const int64_t row = tile * kTileRows;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      std::byte* share = tiles + chunk * kPanelTiles * layout.bytes;
+      pack_tile_codes(&band.codes[(row * chunks + chunk) * chunk_bytes], chunks * chunk_bytes,
+                      share + tile * code_bytes);
+      exact &= pack_factors(band, row * runs + (chunk * format.chunk_columns() >> layout.run_shift),
+                            share + kPanelTiles * code_bytes + tile * layout.factor_bytes);
+    }
+  }
+  return exact;
+}
+
+PackedImage pack_image(ImageSource source) {
+  Packer packer(std::move(source));
+  const Outline outline = packer.outline();
+  const PackedShape& shape = outline.shape;
+  PackedImage image{shape, std::make_unique_for_overwrite<std::byte[]>(shape.bytes)};
+  Packer::Scratch scratch;
+  for (int panel = 0; panel < shape.panels; ++panel) {
+    packer.pack_panel(panel, &image.data[panel * shape.panel_bytes()],
+                      &image.data[shape.row_terms_offset + panel * kPanelTermsBytes], scratch);
+  }
+  std::ranges::copy(outline.input_sections, image.data.get() + shape.inputs_offset());
+  return image;
 }
 
 }  // namespace sprat::cuda

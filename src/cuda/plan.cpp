@@ -10,14 +10,23 @@ namespace {
 
 /// Inputs of this many tokens stay in L2 at model widths.
 constexpr int kBandTokens = 1024;
+constexpr int kBandGroups = 8;
 constexpr int kLargestGridSide = 65535;
-constexpr int kMostWgmmaStages = 12;
-/// Two barriers for each stage, and one for the sums of a split.
-constexpr int kBarrierBytes = (2 * kMostWgmmaStages + 1) * sizeof(uint64_t);
+/// A ring of this many stages is not much slower than a longer one.
+constexpr int kAmpleStages = 4;
+/// Up to this width, outputs are stored sooner directly than through the producer.
+constexpr int kWidestDirectTask = 64;
+
+/// Whether many experts are expected to have several groups.
+bool repeats_experts(const Demand& demand) { return 4 * demand.groups > 5 * demand.experts; }
 
 BlockOrder block_order(const PackedShape& weight, const Demand& demand, BlockTile tile) {
   const int row_blocks = ceil_div(weight.rows, tile.rows());
-  if (demand.groups != 0) return {row_blocks, demand.most_groups, 1};
+  if (demand.groups != 0) {
+    // An expert's groups are neighbours, and in one band they share its weights in L2.
+    const bool is_banded = repeats_experts(demand) && row_blocks >= kBandGroups;
+    return {row_blocks, demand.most_groups, is_banded ? kBandGroups : 1};
+  }
   return {row_blocks, ceil_div(demand.tokens, tile.tokens), kBandTokens / tile.tokens};
 }
 
@@ -34,8 +43,10 @@ std::optional<Plan> plan_mma(const Gpu& gpu, const MatrixKernel& kernel, const P
                              const Demand& demand, Tiling tiling) {
   const BlockTile tile = kernel.tile;
   const int teams = tiling.splits;
-  const int threads = teams * tile.row_warps * kWarpLanes;
-  const BlockOrder order = block_order(weight, demand, tile);
+  const int routes = std::max(demand.summed_routes, 1);
+  const int threads = routes * teams * tile.row_warps * kWarpLanes;
+  BlockOrder order = block_order(weight, demand, tile);
+  if (demand.groups != 0) order = {order.row_blocks, demand.most_groups / routes, 1};
   const unsigned band_blocks =
       std::bit_ceil(static_cast<unsigned>(std::min(order.band_blocks, order.token_blocks)));
   const unsigned share_bytes = kPanelTiles * weight.tile.bytes;
@@ -46,11 +57,11 @@ std::optional<Plan> plan_mma(const Gpu& gpu, const MatrixKernel& kernel, const P
   schedule.stage_bytes =
       schedule.inputs_offset + (tile.row_warps == 1 ? demand.tokens : tile.tokens) *
                                    MmaSchedule::input_pitch(weight.format(), kernel.operand);
-  schedule.row_terms_offset =
-      teams * std::max(MmaSchedule::kStages * schedule.stage_bytes,
-                       tile.tiles() * tile.tokens / kGroupTokens * kSumBlockBytes);
+  schedule.row_terms_offset = routes * teams *
+                              std::max(MmaSchedule::kStages * schedule.stage_bytes,
+                                       tile.tiles() * tile.tokens / kGroupTokens * kSumBlockBytes);
   const int shared_bytes = std::max(
-      schedule.row_terms_offset + tile.rows() / 2 * static_cast<int>(sizeof(RowTerms)),
+      schedule.row_terms_offset + routes * tile.rows() / 2 * static_cast<int>(sizeof(RowTerms)),
       demand.groups == 0 ? 0
                          : even_share_bytes(gpu, int64_t{order.row_blocks} * order.token_blocks));
   if (shared_bytes > kernel.shared_budget() || teams > weight.chunks ||
@@ -58,52 +69,87 @@ std::optional<Plan> plan_mma(const Gpu& gpu, const MatrixKernel& kernel, const P
       order.token_blocks > kLargestGridSide * static_cast<int>(band_blocks)) {
     return std::nullopt;
   }
-  return Plan{
-      &kernel,
-      teams,
-      {.grid = {order.row_blocks * band_blocks,
-                ceil_div<unsigned>(order.token_blocks, band_blocks)},
-       .block = {static_cast<unsigned>(tile.row_warps * kWarpLanes), static_cast<unsigned>(teams)},
-       .shared_bytes = shared_bytes},
-      schedule};
+  return Plan{&kernel,
+              tiling,
+              {.grid = {order.row_blocks * band_blocks,
+                        ceil_div<unsigned>(order.token_blocks, band_blocks)},
+               .block = {static_cast<unsigned>(tile.row_warps * kWarpLanes),
+                         static_cast<unsigned>(teams), static_cast<unsigned>(routes)},
+               .shared_bytes = shared_bytes},
+              schedule};
+}
+
+/// Gives each block one task, and lays out the ring, the sums and the terms. Returns whether they
+/// fit.
+bool store_directly(const MatrixKernel& kernel, WgmmaSchedule& schedule,
+                    LoadedKernel::Shape& shape) {
+  const int blocks = schedule.task_tokens * kernel.tile.warp_tiles / kGroupTokens;
+  const int sum_bytes =
+      round_up(blocks, schedule.splits) * WgmmaSchedule::kConsumerWarps * kSumBlockBytes;
+  const int terms_bytes = OutputLayout(kernel.tile, false).terms_bytes;
+  const int room = kernel.shared_budget() - kSlotAlignment - terms_bytes;
+  const int stages = std::min(schedule.split_chunks / schedule.teams, WgmmaSchedule::kMostSlots);
+  const bool has_room_for_sums =
+      std::min(stages, kAmpleStages) * schedule.stage_bytes + sum_bytes <= room;
+  schedule.stores_directly = true;
+  schedule.lap_stages =
+      std::min(stages, (room - (has_room_for_sums ? sum_bytes : 0)) / schedule.stage_bytes);
+  schedule.ring_bytes = schedule.lap_stages * schedule.stage_bytes;
+  schedule.sums_offset = has_room_for_sums ? schedule.ring_bytes : 0;
+  schedule.terms_offset = std::max(schedule.ring_bytes, schedule.sums_offset + sum_bytes);
+  shape.grid.x = schedule.order.count();
+  shape.shared_bytes = kSlotAlignment + schedule.terms_offset + terms_bytes;
+  return schedule.terms_offset <= room &&
+         schedule.lap_stages >= std::min(stages, WgmmaSchedule::kFewestStages - 1);
 }
 
 std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& weight,
                                const Demand& demand, Tiling tiling) {
-  const BlockTile tile = kernel.tile;
-  const int input_bytes = tile.tokens * weight.format().chunk_columns() * size_of(kernel.operand);
-  const int weight_bytes = tile.tiles() * weight.tile.bytes;
+  Plan plan{.kernel = &kernel, .tiling = tiling};
+  const bool is_grouped = demand.groups != 0;
+  const int width = is_grouped ? task_width(kernel.tile, demand.tokens) : tiling.task_tokens;
+  const int panel_bytes = kPanelTiles * weight.tile.bytes;
+  const int split_chunks = round_up(ceil_div(weight.chunks, tiling.splits), tiling.teams);
+  const int budget = kernel.shared_budget();
+  const int weight_bytes = kernel.tile.rows() / kPanelRows * panel_bytes;
   const int scale_bytes =
-      kernel.operand == Operand::E4M3 ? tile.tokens * static_cast<int>(sizeof(float)) : 0;
-  const int stage_bytes = input_bytes + weight_bytes + scale_bytes;
-  const int groups = tile.tokens / kGroupTokens;
-  WgmmaSchedule schedule{.order = block_order(weight, demand, tile),
+      weight.has_chunk_scales(kernel.operand) ? tiling.teams * width * int{sizeof(float)} : 0;
+  const int inputs_offset = round_up(weight_bytes + scale_bytes, kSlotAlignment);
+  WgmmaSchedule schedule{.order = block_order(weight, demand, plan.tile()),
+                         .panel_bytes = panel_bytes,
+                         .stage_step = static_cast<unsigned>(tiling.teams * panel_bytes),
+                         .scales_offset = weight_bytes,
+                         .inputs_offset = inputs_offset,
+                         .task_tokens = width,
+                         .stage_bytes = inputs_offset + tiling.teams * width *
+                                                            weight.format().chunk_columns() *
+                                                            size_of(kernel.operand),
                          .splits = tiling.splits,
-                         .split_chunks = ceil_div(weight.chunks, tiling.splits)};
-  const int clusters = std::min(schedule.order.count(), kernel.clusters.at(tiling.splits).resident);
-  const bool is_persistent = clusters < schedule.order.count();
-  if (schedule.splits > groups || (schedule.splits - 1) * schedule.split_chunks >= weight.chunks ||
-      ((is_persistent || demand.groups != 0) && schedule.splits > 1)) {
+                         .teams = tiling.teams,
+                         .split_chunks = split_chunks,
+                         .ring_bytes = budget - kSlotAlignment};
+  const unsigned tasks = schedule.order.count();
+  const unsigned clusters = std::min<unsigned>(tasks, kernel.clusters.at(tiling.splits).resident);
+  const bool is_split = tiling.splits * tiling.teams > 1;
+  if (WgmmaSchedule::kFewestStages * schedule.stage_bytes > schedule.ring_bytes ||
+      (tiling.splits - 1) * split_chunks >= weight.chunks || weight.chunks % tiling.teams != 0 ||
+      (is_split && (clusters < tasks || tiling.splits > width / kGroupTokens))) {
     return std::nullopt;
   }
-  schedule.stages =
-      std::min({(kernel.shared_budget() - kBarrierBytes) / stage_bytes, kMostWgmmaStages,
-                is_persistent ? kMostWgmmaStages : schedule.split_chunks + 1});
-  schedule.weights_offset = schedule.stages * input_bytes;
-  schedule.scales_offset = schedule.weights_offset + schedule.stages * weight_bytes;
-  const int sum_bytes = tile.tiles() * round_up(groups, schedule.splits) * kSumBlockBytes;
-  schedule.barriers_offset =
-      std::max(schedule.stages * stage_bytes, schedule.splits > 1 ? sum_bytes : 0);
-  const int shared_bytes = schedule.barriers_offset + kBarrierBytes;
-  // A stage is handed back only once the next has arrived, so one alone would never be.
-  if (schedule.stages < 2 || shared_bytes > kernel.shared_budget()) return std::nullopt;
-  return Plan{&kernel,
-              schedule.splits,
-              {.grid = {static_cast<unsigned>(tiling.splits), static_cast<unsigned>(clusters)},
-               .block = {WgmmaSchedule::kThreads},
-               .shared_bytes = shared_bytes,
-               .cluster_blocks = static_cast<unsigned>(tiling.splits)},
-              schedule};
+  schedule.lap_stages =
+      std::min(schedule.ring_bytes / schedule.stage_bytes, WgmmaSchedule::kMostSlots);
+  plan.shape = {.grid = {clusters, static_cast<unsigned>(tiling.splits)},
+                .block = {WgmmaSchedule::kThreads},
+                .shared_bytes = budget,
+                .cluster_blocks = static_cast<unsigned>(tiling.splits)};
+  if (!is_grouped && clusters == tasks && (is_split || width <= kWidestDirectTask) &&
+      !store_directly(kernel, schedule, plan.shape)) {
+    return std::nullopt;
+  }
+  schedule.reads_weights_once =
+      is_grouped ? !repeats_experts(demand) : schedule.order.token_blocks == 1;
+  plan.schedule = schedule;
+  return plan;
 }
 
 /// The inputs as rows of bytes, cut into boxes that are zero past either edge.
@@ -135,21 +181,43 @@ std::optional<Plan> Plan::make(const Gpu& gpu, const KernelSet& kernels, const P
                                       : plan_wgmma(kernel, weight, demand, tiling);
 }
 
+BlockTile Plan::tile() const {
+  BlockTile tile = kernel->tile;
+  tile.row_warps /= tiling.teams;
+  if (tiling.task_tokens != 0) tile.tokens = tiling.task_tokens;
+  return tile;
+}
+
 void Plan::launch(const Product& product, Stream stream) const {
   if (const auto* mma = std::get_if<MmaSchedule>(&schedule)) {
-    kernel->loaded.launch(shape, stream, product, *mma);
-  } else {
-    kernel->loaded.launch(shape, stream, product, std::get<WgmmaSchedule>(schedule),
-                          input_map(product.inputs, kernel->tile.tokens));
+    return kernel->loaded.launch(shape, stream, product, *mma);
   }
+  WgmmaSchedule wgmma = std::get<WgmmaSchedule>(schedule);
+  if (product.groups.most != 0) {
+    const CUtensorMap map = product.groups.reads_tokens
+                                ? CUtensorMap{}
+                                : input_map(product.inputs, WgmmaSchedule::kGroupBoxTokens);
+    return kernel->loaded.launch(shape, stream, product, wgmma, map);
+  }
+  LoadedKernel::Shape taken = shape;
+  // An output slot holds only 16-bit outputs, and the producer stores only whole pieces.
+  if (!wgmma.stores_directly && !product.outputs.stores_pieces)
+    store_directly(*kernel, wgmma, taken);
+  kernel->loaded.launch(taken, stream, product, wgmma,
+                        input_map(product.inputs, wgmma.task_tokens));
 }
 
 std::string to_string(const Plan& plan) {
   constexpr std::array kOperands{"bf16", "fp16", "int8", "e4m3"};
-  const Kernel& kernel = *plan.kernel;
-  return text("{} {} {}x{}x{}/{}", kernel.family == Family::Mma ? "mma" : "wgmma",
-              kOperands.at(static_cast<size_t>(kernel.operand)), kernel.tile.row_warps,
-              kernel.tile.warp_tiles * kTileRows, kernel.tile.tokens, plan.splits);
+  const MatrixKernel& kernel = *plan.kernel;
+  const BlockTile tile = plan.tile();
+  return text("{} {} {}x{}x{}/{}{}{}", kernel.family == Family::Mma ? "mma" : "wgmma",
+              kOperands.at(static_cast<size_t>(kernel.operand)), tile.row_warps,
+              tile.warp_tiles * kTileRows, tile.tokens, plan.tiling.splits * plan.tiling.teams,
+              tile.is_transposed ? " transposed" : "",
+              kernel.family == Family::Mma || kernel.tile.tokens == tile.tokens
+                  ? ""
+                  : text(" of {}", kernel.tile.tokens));
 }
 
 }  // namespace sprat::cuda

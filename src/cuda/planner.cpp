@@ -9,22 +9,39 @@ namespace sprat::cuda {
 namespace {
 
 constexpr int kMostMmaTeams = 32;
-constexpr int kNarrowestWgmmaTokens = 32;
+/// Up to here an mma.sync tile takes all tokens, which that kernel's one-warp teams rely on.
+constexpr int kFewTokens = 32;
+/// Narrower tasks than the widest that a kernel takes are tried down to this share of them.
+constexpr int kMostTaskCuts = 8;
 
 /// Leaves out kernels that are mostly padding for this demand, or mostly repeated decoding.
-bool suits(const Gpu& gpu, const Kernel& kernel, const Demand& demand) {
-  const bool is_mma = kernel.family == Family::Mma;
+bool suits(const Gpu& gpu, const PackedShape& weight, const Kernel& kernel, const Demand& demand) {
   const int width = kernel.tile.tokens;
-  if (kernel.operand != demand.operand || (is_mma && kernel.is_grouped != (demand.groups != 0)))
+  const bool is_grouped = demand.groups != 0;
+  if (kernel.operand != demand.operand ||
+      (is_grouped && (width < demand.tokens ||
+                      kernel.family != Planner::family_for_groups(gpu, demand.tokens)))) {
     return false;
-  if (width > (is_mma ? kGroupTokens : kNarrowestWgmmaTokens) && width >= 2 * demand.tokens)
-    return false;
-  if (demand.groups != 0) {
-    return width >= demand.tokens &&
-           kernel.family == Planner::family_for_groups(gpu, demand.tokens);
   }
-  // Below 32 tokens a tile takes them all, which the mma.sync kernel's one-warp teams rely on.
-  return width >= std::min(demand.tokens, kNarrowestWgmmaTokens);
+  if (kernel.family == Family::Wgmma) {
+    return !kernel.tile.is_transposed ||
+           (weight.has_panel_scales && weight.has_chunk_scales(kernel.operand));
+  }
+  return kernel.duty == demand.duty() && (width == kGroupTokens || width < 2 * demand.tokens) &&
+         width >= std::min(demand.tokens, kFewTokens);
+}
+
+/// Calls `visit` with each width that cuts the tokens into fewer tasks than the next narrower.
+template <class Visitor>
+void for_each_task_width(BlockTile tile, int tokens, Visitor visit) {
+  const int narrowest = std::min(tokens, tile.tokens) / kMostTaskCuts;
+  int fewest = std::numeric_limits<int>::max();
+  for (int width = task_width(tile, std::max(narrowest, 1)); width <= tile.tokens;
+       width = task_width(tile, width + 1)) {
+    if (ceil_div(tokens, width) == fewest) continue;
+    fewest = ceil_div(tokens, width);
+    visit(width);
+  }
 }
 
 }  // namespace
@@ -33,20 +50,30 @@ Planner::Planner(const Gpu& gpu, const PackedShape& weight)
     : gpu_(gpu), weight_(weight), kernels_(KernelSet::get(gpu, weight.format_index)) {}
 
 Family Planner::family_for_groups(const Gpu& gpu, int slots) {
-  return gpu.uses_wgmma && slots >= kNarrowestWgmmaTokens ? Family::Wgmma : Family::Mma;
+  return gpu.uses_wgmma && slots >= kFewTokens ? Family::Wgmma : Family::Mma;
 }
 
 void Planner::for_each_candidate(const Demand& demand,
-                                 const std::function<void(Tiling, const Plan&)>& visit) const {
-  for (size_t index = 0; index < kernels_.matrix_kernels().size(); ++index) {
+                                 const std::function<void(const Plan&)>& visit) const {
+  const auto offer = [&](Tiling tiling) {
+    if (const auto plan = Plan::make(gpu_, kernels_, weight_, demand, tiling)) visit(*plan);
+  };
+  for (int index = 0; index < std::ssize(kernels_.matrix_kernels()); ++index) {
     const Kernel& kernel = kernels_.matrix_kernels()[index];
-    if (!suits(gpu_, kernel, demand)) continue;
-    const bool is_mma = kernel.family == Family::Mma;
-    for (Tiling tiling{.kernel = static_cast<int>(index)};
-         tiling.splits <= (is_mma ? kMostMmaTeams : WgmmaSchedule::kMostSplits);
-         tiling.splits += is_mma ? tiling.splits : 1) {
-      if (const auto plan = Plan::make(gpu_, kernels_, weight_, demand, tiling))
-        visit(tiling, *plan);
+    if (!suits(gpu_, weight_, kernel, demand)) continue;
+    if (kernel.family == Family::Mma) {
+      for (int splits = 1; splits <= kMostMmaTeams; splits *= 2) offer({index, splits});
+    } else if (demand.groups != 0) {
+      offer({index});
+    } else {
+      const int most_teams = kernel.tile.warp_tiles == 1 && !kernel.tile.is_transposed ? 2 : 1;
+      for_each_task_width(kernel.tile, demand.tokens, [&](int width) {
+        for (int teams = 1; teams <= most_teams; ++teams) {
+          for (int splits = 1; splits <= WgmmaSchedule::kMostSplits; ++splits) {
+            offer({index, splits, width, teams});
+          }
+        }
+      });
     }
   }
 }
@@ -54,9 +81,9 @@ void Planner::for_each_candidate(const Demand& demand,
 Planner::Choice Planner::choose(const Demand& demand) const {
   return choices_.get(demand, [&] {
     Choice choice{{}, std::numeric_limits<double>::infinity()};
-    const auto keep_faster = [&](Tiling tiling, const Plan& plan) {
+    const auto keep_faster = [&](const Plan& plan) {
       const double time = microseconds(demand, plan);
-      if (time < choice.microseconds) choice = {tiling, time};
+      if (time < choice.microseconds) choice = {plan.tiling, time};
     };
     for_each_candidate(demand, std::cref(keep_faster));  // A reference is stored in place.
     return choice;

@@ -23,7 +23,7 @@ class Planner {
 
   /// Calls `visit` with every plan that is worth estimating. A linear layer always has one.
   void for_each_candidate(const Demand& demand,
-                          const std::function<void(Tiling, const Plan&)>& visit) const;
+                          const std::function<void(const Plan&)>& visit) const;
 
   /// The candidate that the cost model expects to be fastest. Never allocates.
   Plan best(const Demand& demand) const;

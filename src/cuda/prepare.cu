@@ -1,15 +1,8 @@
-#include <cuda_fp8.h>
-
-#include "core/input_rounding.h"
 #include "cuda/device/pairs.cuh"
-#include "cuda/device/route_weight.cuh"
-#include "cuda/prepare.h"
+#include "cuda/device/preparation.cuh"
 
 namespace sprat::cuda {
 namespace {
-
-constexpr int kPieceColumns = Preparation::kPieceColumns;
-using Piece = float[kPieceColumns];
 
 /// The range of some inputs, which always includes 0.
 struct Extent {
@@ -42,33 +35,6 @@ struct Extent {
     if (lane < blockDim.x / kWarpLanes) include(of_warp[lane].x, of_warp[lane].y);
     merge_lanes(kWarpLanes);
   }
-};
-
-/// What a block reads and writes.
-struct Assignment {
-  SPRAT_DEVICE explicit Assignment(const Preparation& job) {
-    const Routes& routes = job.routes;
-    if (routes.ids == nullptr) return;
-    const auto token = static_cast<int>(blockIdx.x / routes.top_k);
-    const auto choice = static_cast<int>(blockIdx.x % routes.top_k);
-    const int expert = routes.expert(token, choice);
-    row = routes.slot(token, choice);
-    source_row = job.reads_tokens ? token : row;
-    factor = route_weight(routes, token, choice);
-    image_offset = expert < 0 ? -1 : job.places.offset(expert);
-  }
-
-  /// A section of the first image, moved to this block's.
-  template <class T>
-  SPRAT_DEVICE const T* own(const T* section) const {
-    if (section == nullptr) return nullptr;
-    return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(section) + image_offset);
-  }
-
-  int source_row = static_cast<int>(blockIdx.x);
-  int row = static_cast<int>(blockIdx.x);
-  float factor = 1;
-  int64_t image_offset = 0;  ///< Negative if there is nothing to do.
 };
 
 /// One token's inputs, of type `T`, times their input scales.
@@ -155,33 +121,6 @@ class Row {
   int packed_columns_;
 };
 
-/// Stores one piece as int8 or E4M3 codes, in the order of layout.h. These are the codes of
-/// `round_input`, from cheaper instructions.
-template <Operand kOperand>
-SPRAT_DEVICE void store_codes(const Piece& piece, float scale, std::byte* out) {
-  constexpr bool kIsInt8 = kOperand == Operand::Int8;
-  const float reciprocal = scale > 0 ? __frcp_rn(scale) : 0;
-  const auto steps = [&](int i) {
-    const float input = fminf(fmaxf(piece[i], (kIsInt8 ? -128 : -kE4m3Max) * scale),
-                              (kIsInt8 ? 127 : kE4m3Max) * scale);
-    // One step of refinement gives the correctly rounded quotient, as it does inside a division.
-    const float estimate = input * reciprocal;
-    return fmaf(fmaf(-estimate, scale, input), reciprocal, estimate);
-  };
-  const auto word = [&](int t) -> uint32_t {
-    const float4 four{steps(2 * t), steps(2 * t + 8), steps(2 * t + 1), steps(2 * t + 9)};
-    if constexpr (kIsInt8) {
-      // Adding this leaves the nearest integer in the lowest byte.
-      const auto rounded = [](float value) { return __float_as_uint(value + 0x1.8p23F); };
-      return __byte_perm(__byte_perm(rounded(four.x), rounded(four.y), 0x40),
-                         __byte_perm(rounded(four.z), rounded(four.w), 0x40), 0x5410);
-    } else {
-      return __nv_fp8x4_e4m3(four).__x;
-    }
-  };
-  *reinterpret_cast<uint4*>(out) = {word(0), word(1), word(2), word(3)};
-}
-
 template <Operand kOperand>
 SPRAT_DEVICE void store_values(const Piece& piece, std::byte* out) {
   const auto word = [&](int i) {
@@ -245,10 +184,7 @@ class Token {
   }
 
   SPRAT_DEVICE InputGrid grid_of(Extent extent) const {
-    InputFormat format = job_.rounding;
-    format.scale = stored_grid_.scale;
-    format.zero_point = stored_grid_.zero_point;
-    return input_grid(format, extent.lowest, extent.highest);
+    return completed_grid(job_.rounding, stored_grid_, extent.lowest, extent.highest);
   }
 
   /// Where inputs are not rounded per token, only its scale matters.
@@ -261,7 +197,7 @@ class Token {
   }
 
   SPRAT_DEVICE int64_t place_of_group(int column) const {
-    return column / job_.rounding.group_size * job_.padded_tokens + out_row_;
+    return column / job_.rounding.group_size * job_.rows + out_row_;
   }
 
   SPRAT_DEVICE void store_scattered_grids() const {
@@ -299,6 +235,7 @@ class Token {
       if (rounds_groups() && threadIdx.x % job_.group_lanes == 0) {
         job_.group_scales[place_of_group(first)] = grid.scale;
       }
+      clamp_to_grid<kOperand>(piece, grid.scale);
       store_codes<kOperand>(piece, grid.scale, out);
     } else {
       const float to_token = 1 / token_grid.scale;
@@ -325,9 +262,9 @@ class Token {
 
 template <class T, Operand kOperand>
 __global__ void __maxnreg__(56) prepare(const __grid_constant__ Preparation job) {
-  wait_for_previous_kernel();
   release_next_kernel();
-  const Assignment assignment(job);
+  wait_for_previous_kernel();
+  const Assignment assignment(job, blockIdx.x);
   if (assignment.image_offset >= 0) Token<T, kOperand>(job, assignment).prepare();
 }
 

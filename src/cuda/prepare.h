@@ -9,12 +9,15 @@
 namespace sprat::cuda {
 
 /// The arguments of the prepare stage, which scales, rounds, gathers and converts inputs into what
-/// the matrix kernels read. One block takes each token, or each route.
+/// the matrix kernels read. Each token, or each route, is one job.
 struct Preparation {
   /// Each thread converts this many columns at a time.
   static constexpr int kPieceColumns = kStepColumns;
   static constexpr int kMostThreads = 1024;
   static constexpr int kMostSharedBytes = 96 * 1024;
+  /// That a thread of `quantize_kernel` holds.
+  static constexpr int kMostPlainPieces = 4;
+  static constexpr int kMostPlainColumns = kMostThreads * kMostPlainPieces * kPieceColumns;
 
   const std::byte* source;
   int64_t source_stride_bytes;
@@ -23,7 +26,7 @@ struct Preparation {
   const int32_t* source_columns;  ///< Null in natural order.
   const float* input_scales;      ///< May be null.
   InputFormat rounding;
-  const StoredGrid* stored_grid;  ///< Completes `rounding`; null if inputs are not rounded.
+  const StoredGrid* stored_grid;  ///< Completes `rounding`; null if that needs nothing.
   /// For rounding per group: how many neighbouring lanes hold a group, or 0 if groups are scattered
   /// over the pieces, which only 16-bit operands allow.
   int group_lanes;
@@ -34,20 +37,26 @@ struct Preparation {
 
   std::byte* operands;  ///< [token][packed column]
   float* token_scales;  ///< NaN for a token with an input that is not finite.
-  /// Both [group][padded token]. The matrix kernel multiplies 8-bit operands by these scales;
+  /// Both [group][row]. The matrix kernel multiplies 8-bit operands by these scales;
   /// otherwise they are scratch for scattered groups.
   float* group_scales;
   float* group_zero_points;
-  int64_t padded_tokens;
+  int64_t rows;
 
   // In a mixture-of-experts layer, results go to the route's slot, the tables above are those of
   // its expert, and its weight, if any, multiplies the inputs.
   Routes routes;
   Places places;
   bool reads_tokens;  ///< The source has a row for each token, and not for each slot.
+  int jobs;
 };
 
-/// The kernel for inputs of that type.
+/// The kernel for inputs of that type. A block takes one job.
 const void* prepare_kernel(DType dtype, Operand operand);
+
+/// A faster kernel for the usual job, which only rounds 16-bit rows of whole aligned pieces to 8
+/// bits. A block is (thread in row, row), and a thread takes 1 or up to `kMostPlainPieces`. With
+/// groups it writes no token scales: a group that is not finite gets NaN for its own.
+const void* quantize_kernel(DType dtype, Operand operand, int thread_pieces);
 
 }  // namespace sprat::cuda

@@ -3,6 +3,7 @@
 // The arguments of the matrix kernels, and the arithmetic that a launch and its kernel must agree
 // on.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -49,10 +50,8 @@ struct Inputs {
   int64_t stride_bytes = 0;
   int row_bytes = 0;  ///< A multiple of 16. Columns past it count as 0.
   int tokens = 0;
-  const float* token_scales = nullptr;  ///< Null, or [padded token].
-  /// For E4M3 operands only: null, or [chunk][padded token].
-  const float* chunk_scales = nullptr;
-  int64_t padded_tokens = 0;
+  const float* token_scales = nullptr;  ///< Null, or one for each token.
+  const float* chunk_scales = nullptr;  ///< For E4M3 operands only: null, or [chunk][token].
 };
 
 struct Outputs {
@@ -60,6 +59,8 @@ struct Outputs {
   int64_t stride_bytes = 0;
   DType dtype = DType::F32;
   bool stores_pairs = false;  ///< 16-bit, with every pair of rows whole and aligned.
+  /// 16-bit, and every row has room for whole aligned pieces. Always true with groups.
+  bool stores_pieces = false;
 };
 
 struct Product {
@@ -71,7 +72,7 @@ struct Product {
   Places places{};
   Groups groups{};
   /// Each pair of rows is a gate and an up row, stored as one bf16. The wgmma kernel, which has
-  /// a copy of the function for each sum, does this only for SiLU.
+  /// a copy of the function for each sum, does this only for those that `is_sigmoid_gate`.
   bool activates = false;
   Activation activation{};
 
@@ -97,14 +98,16 @@ struct BlockOrder {
     int token_block;
   };
 
-  constexpr int count() const { return row_blocks * token_blocks; }
+  constexpr unsigned count() const { return row_blocks * token_blocks; }
 
-  constexpr Position at(int index) const {
-    if (token_blocks == 1) return {index, 0};
-    const int first = index / (band_blocks * row_blocks) * band_blocks;
-    const int width = token_blocks - first < band_blocks ? token_blocks - first : band_blocks;
-    const int within = index - first * row_blocks;
-    return {within / width, first + within % width};
+  constexpr Position at(unsigned index) const {
+    if (token_blocks == 1) return {static_cast<int>(index), 0};
+    if (band_blocks == 1)
+      return {static_cast<int>(index % row_blocks), static_cast<int>(index / row_blocks)};
+    const unsigned first = index / (band_blocks * row_blocks) * band_blocks;
+    const unsigned width = std::min<unsigned>(token_blocks - first, band_blocks);
+    const unsigned within = index - first * row_blocks;
+    return {static_cast<int>(within / width), static_cast<int>(first + within % width)};
   }
 };
 
@@ -125,30 +128,6 @@ struct MmaSchedule {
   /// Padded so that ldmatrix reads each of 8 tokens from different banks.
   static constexpr int input_pitch(Format format, Operand operand) {
     return format.chunk_columns() * size_of(operand) + kPieceBytes;
-  }
-};
-
-/// The wgmma kernel's block: one ring of stages, filled by a producer and read by two warpgroups.
-/// Shared memory holds every stage's inputs, then weights, then input scales, then the barriers.
-struct WgmmaSchedule {
-  static constexpr int kConsumerGroups = 2;
-  static constexpr int kConsumerWarps = kConsumerGroups * kPanelTiles;
-  static constexpr int kThreads = (kConsumerWarps + kPanelTiles) * kWarpLanes;
-  static constexpr int kMostSplits = 8;
-  /// The width of a tensor copy, and the period of its swizzle.
-  static constexpr int kBoxBytes = 128;
-
-  BlockOrder order;
-  int stages = 0;
-  int splits = 0;        ///< Blocks in a cluster, which divide the chunks among them.
-  int split_chunks = 0;  ///< For each of them; the last may have fewer, but has some.
-  int weights_offset = 0;
-  int scales_offset = 0;
-  int barriers_offset = 0;  ///< Past the ring, and past the sums that a split overwrites it with.
-
-  /// Small tiles leave room for a second block, which can be the next kernel's.
-  static constexpr int blocks_per_multiprocessor(int warp_tiles, int tokens, Operand operand) {
-    return warp_tiles * tokens * (operand == Operand::E4M3 ? 2 : 1) <= 64 ? 2 : 1;
   }
 };
 

@@ -7,92 +7,130 @@
 namespace sprat::cuda {
 namespace {
 
-/// Calls `visit(route, token, expert)` for this thread's routes, reading a few ids at a time.
-template <class Visitor>
-SPRAT_DEVICE void for_each_route(const Sorting& job, Visitor visit) {
-  constexpr int kBatch = 4;
-  const int top_k = job.routes.top_k;
-  const auto threads = static_cast<int>(blockDim.x);
-  // Stepping the token and the choice spares a division for each route.
-  const int token_step = threads / top_k;
-  const int choice_step = threads % top_k;
-  int token = static_cast<int>(threadIdx.x) / top_k;
-  int choice = static_cast<int>(threadIdx.x) % top_k;
+/// Calls `visit(token, choice, expert)` for this thread's routes of some tokens, reading a few ids
+/// at a time.
+template <int kBatch, class Visitor>
+SPRAT_DEVICE void for_each_route(const Routes& routes, int first_token, int end_token,
+                                 Visitor visit) {
+  const unsigned top_k = routes.top_k;
+  // A thread keeps its choice, which spares a division for each route.
+  const auto step = static_cast<int>(blockDim.x / top_k);
+  const auto choice = static_cast<int>(threadIdx.x % top_k);
+  if (threadIdx.x >= step * top_k) return;
 #pragma unroll 1
-  for (auto first = static_cast<int>(threadIdx.x); token < job.tokens; first += kBatch * threads) {
-    int tokens[kBatch];
+  for (auto token = static_cast<int>(first_token + threadIdx.x / top_k); token < end_token;
+       token += kBatch * step) {
     int experts[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      tokens[i] = token;
-      experts[i] = job.routes.expert(min(token, job.tokens - 1), choice);
-      choice += choice_step;
-      token += token_step + (choice >= top_k ? 1 : 0);
-      choice -= choice >= top_k ? top_k : 0;
-    }
+    for (int i = 0; i < kBatch; ++i)
+      experts[i] = routes.expert(min(token + i * step, end_token - 1), choice);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (tokens[i] < job.tokens) visit(first + i * threads, tokens[i], experts[i]);
+      if (token + i * step < end_token) visit(token + i * step, choice, experts[i]);
     }
   }
 }
 
-__global__ void __launch_bounds__(Sorting::kThreads)
-    sort_routes(const __grid_constant__ Sorting job) {
-  __shared__ int next_slot[kMostExperts];  // At first, each expert's count.
-  __shared__ int slots_taken;
-  __shared__ int wide_taken;
-  __shared__ int narrow_taken;
-  const int thread = static_cast<int>(threadIdx.x);
-  const int threads = static_cast<int>(blockDim.x);
-  for (int expert = thread; expert < job.routes.experts; expert += threads) next_slot[expert] = 0;
-  if (thread == 0) slots_taken = wide_taken = narrow_taken = 0;
-  wait_for_previous_kernel();
-  release_next_kernel();
-  __syncthreads();
-  for_each_route(job, [&](int /*route*/, int /*token*/, int expert) {
-    if (expert >= 0) atomicAdd(&next_slot[expert], 1);
-  });
-  __syncthreads();
-
-  for (int expert = thread; expert < job.routes.experts; expert += threads) {
-    const int count = next_slot[expert];
-    if (count == 0) continue;
-    const int first = atomicAdd(&slots_taken, round_up(count, kSlotAlignment));
-    next_slot[expert] = first;
-    const int width = job.grouping.wide_slots;
-    const auto [wide, narrow] = job.grouping.cut(count);
-    Group* list = job.wide_list + atomicAdd(&wide_taken, wide);
-    for (int i = 0; i < wide; ++i)
-      list[i] = {expert, first + i * width, min(width, count - i * width)};
-    if (narrow == 0) continue;
-    job.narrow_list[atomicAdd(&narrow_taken, 1)] = {expert, first + wide * width,
-                                                    count - wide * width};
+/// The sum of `value` over the block's earlier threads. `total` gains the sum over all of them.
+SPRAT_DEVICE int sum_before(int value, int& total) {
+  __shared__ int of_warp[Sorting::kThreads / kWarpLanes];
+  const unsigned lane = threadIdx.x % kWarpLanes;
+  const unsigned warp = threadIdx.x / kWarpLanes;
+  int through = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0U, through, distance);
+    if (lane >= distance) through += earlier;
   }
+  if (lane == kWarpLanes - 1) of_warp[warp] = through;
   __syncthreads();
-
-  for (int i = wide_taken + thread; i < job.most_wide; i += threads) job.wide_list[i] = {};
-  for (int i = narrow_taken + thread; i < job.most_narrow; i += threads) job.narrow_list[i] = {};
-  for_each_route(job, [&](int route, int token, int expert) {
-    const int slot = expert < 0 ? -1 : atomicAdd(&next_slot[expert], 1);
-    job.slots[route] = slot;
-    if (slot >= 0 && job.slot_tokens != nullptr) job.slot_tokens[slot] = token;
-  });
+  const int other = lane < blockDim.x / kWarpLanes ? of_warp[lane] : 0;
+  const int before = total + __reduce_add_sync(~0U, lane < warp ? other : 0) + through - value;
+  total += __reduce_add_sync(~0U, other);
+  __syncthreads();
+  return before;
 }
 
-__global__ void __launch_bounds__(kRowThreads)
-    scatter_tokens(const __grid_constant__ Scattering job) {
-  wait_for_previous_kernel();
-  release_next_kernel();
-  const auto token = static_cast<int>(blockIdx.x);
-  const unsigned at = (blockIdx.y * kRowThreads + threadIdx.x) * sizeof(uint4);
-  if (at >= job.row_bytes) return;
-  const uint4 piece = *reinterpret_cast<const uint4*>(job.tokens + token * job.stride_bytes + at);
+/// Groups are ordered by their size in sixteens.
+constexpr int kSizeClasses = 17;
+
+/// `first_slots` has one more entry than there are experts.
+SPRAT_DEVICE void list_groups(const Sorting& job, const int* first_slots, int* class_sizes,
+                              int* class_ends) {
+  const Grouping grouping = job.grouping;
+  const auto for_each_expert = [&](auto visit) {
+    for (int expert = static_cast<int>(threadIdx.x); expert < job.routes.experts;
+         expert += static_cast<int>(blockDim.x)) {
+      const int slots = first_slots[expert + 1] - first_slots[expert];
+      if (slots > 0) visit(expert, slots, grouping.size(slots, 0) / 16);
+    }
+  };
+  for_each_expert([&](int /*expert*/, int slots, int size_class) {
+    atomicAdd(&class_sizes[size_class], grouping.groups(slots));
+  });
+  __syncthreads();
+  const auto groups_above = [&](int size_class) {
+    int groups = 0;
+#pragma unroll
+    for (int i = 0; i < kSizeClasses; ++i) groups += i > size_class ? class_sizes[i] : 0;
+    return groups;
+  };
+  for_each_expert([&](int expert, int slots, int size_class) {
+    const int groups = grouping.groups(slots);
+    Group* list = job.list + groups_above(size_class) + atomicAdd(&class_ends[size_class], groups);
 #pragma unroll 1
-  for (int choice = 0; choice < job.top_k; ++choice) {
-    const int64_t slot = job.slots[token * job.top_k + choice];
-    if (slot >= 0) *reinterpret_cast<uint4*>(job.out + slot * job.row_bytes + at) = piece;
+    for (int i = 0, done = 0; i < groups; ++i) {
+      const int size = min(grouping.size(slots, i), slots - done);
+      list[i] = {expert, first_slots[expert] + done, size};
+      done += size;
+    }
+  });
+  const int total = groups_above(-1);
+  for (unsigned i = total + threadIdx.x; i <= job.most_groups; i += blockDim.x)
+    job.list[i] = {.token = total};
+}
+
+/// The last block lists the groups, and places no routes.
+__global__ void __launch_bounds__(Sorting::kThreads)
+    sort_routes(const __grid_constant__ Sorting job) {
+  // At first, each expert's routes in earlier blocks' shares, and its other routes.
+  __shared__ int next_slots[kMostExperts];
+  __shared__ int first_slots[kMostExperts + 1];
+  __shared__ int classes[2][kSizeClasses];
+  const int thread = static_cast<int>(threadIdx.x);
+  const int threads = static_cast<int>(blockDim.x);
+  const int experts = job.routes.experts;
+  const int first_token = min(static_cast<int>(blockIdx.x) * job.block_tokens, job.tokens);
+  for (int expert = thread; expert < experts; expert += threads)
+    next_slots[expert] = first_slots[expert] = 0;
+  if (thread < kSizeClasses) classes[0][thread] = classes[1][thread] = 0;
+  release_next_kernel();
+  fetch_arguments(job);
+  wait_for_previous_kernel();
+  __syncthreads();
+  for_each_route<8>(job.routes, 0, job.tokens, [&](int token, int /*choice*/, int expert) {
+    if (expert >= 0) atomicAdd(&(token < first_token ? next_slots : first_slots)[expert], 1);
+  });
+  __syncthreads();
+
+  int total = 0;
+  for (int expert = thread; expert - thread < experts; expert += threads) {
+    const int first =
+        sum_before(expert < experts ? next_slots[expert] + first_slots[expert] : 0, total);
+    if (expert >= experts) continue;
+    first_slots[expert] = first;
+    next_slots[expert] += first;
   }
+  if (thread == 0) first_slots[experts] = total;
+  __syncthreads();
+
+  if (first_token == job.tokens) return list_groups(job, first_slots, classes[0], classes[1]);
+  for_each_route<1>(job.routes, first_token, min(first_token + job.block_tokens, job.tokens),
+                    [&](int token, int choice, int expert) {
+                      const int slot = expert < 0 ? -1 : atomicAdd(&next_slots[expert], 1);
+                      job.slots[token * job.routes.top_k + choice] = slot;
+                      if (slot >= 0) job.slot_tokens[slot] = token;
+                    });
 }
 
 /// Unused slots hold anything, and so will their results.
@@ -133,6 +171,7 @@ __global__ void __launch_bounds__(kRowThreads)
   constexpr int kBatch = 8;  // Rows in flight.
   __shared__ int slots[kMostRoutes + kBatch];
   __shared__ float weights[kMostRoutes];
+  fetch_arguments(job);
   wait_for_previous_kernel();
   release_next_kernel();
   const int token = static_cast<int>(blockIdx.x);
@@ -175,7 +214,6 @@ __global__ void __launch_bounds__(kRowThreads)
 }  // namespace
 
 const void* Sorting::kernel() { return reinterpret_cast<const void*>(sort_routes); }
-const void* Scattering::kernel() { return reinterpret_cast<const void*>(scatter_tokens); }
 const void* Activating::kernel() { return reinterpret_cast<const void*>(activate_rows); }
 const void* Combining::kernel() { return reinterpret_cast<const void*>(combine_routes); }
 

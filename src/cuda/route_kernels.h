@@ -2,42 +2,40 @@
 
 // The small kernels around a mixture-of-experts layer's products.
 
+#include "core/arithmetic.h"
 #include "cuda/routes.h"
 #include "sprat/activation.h"
 
 namespace sprat::cuda {
 
-/// How an expert's slots are cut into groups: wide ones, and narrow ones for a short remainder.
+/// How an expert's slots are cut into groups: as few as possible, and nearly equal.
 struct Grouping {
-  int wide_slots = 1;
-  int narrow_slots = 0;  ///< 0 if there are no narrow groups.
+  int most_slots = 1;
+  int granule = 1;  ///< All but an expert's last group have a multiple of this many slots.
 
-  struct Counts {
-    int wide;
-    int narrow;
-  };
-
-  constexpr Counts cut(int slots) const {
-    const int rest = slots % wide_slots;
-    const int narrow = rest > 0 && rest <= narrow_slots ? 1 : 0;
-    return {slots / wide_slots + (rest > narrow_slots ? 1 : 0), narrow};
+  constexpr int groups(int slots) const { return ceil_div(slots, most_slots); }
+  /// Of group `index`. The first groups take the granules that are left over.
+  constexpr int size(int slots, int index) const {
+    const int granules = ceil_div(slots, granule);
+    return (granules + groups(slots) - 1 - index) / groups(slots) * granule;
   }
 };
 
-/// One block gives each route a slot, and lists the groups. The order of the experts, and of an
-/// expert's routes, varies from run to run; no result depends on it.
+/// Gives each route a slot, and lists the groups, the largest first, so that blocks that take turns
+/// at them finish together. Every block counts all routes, and then places its own share. The order
+/// of an expert's routes varies from run to run; no result depends on it.
 struct Sorting {
   static constexpr int kThreads = 1024;
+  static constexpr int kMostBlocks = 32;
 
   Routes routes;
   int tokens = 0;
+  int block_tokens = 0;
   Grouping grouping;
   int32_t* slots = nullptr;
-  int32_t* slot_tokens = nullptr;  ///< May be null.
-  Group* wide_list = nullptr;
-  Group* narrow_list = nullptr;
-  int most_wide = 0;
-  int most_narrow = 0;
+  int32_t* slot_tokens = nullptr;
+  Group* list = nullptr;
+  int most_groups = 0;
 
   static const void* kernel();
 };
@@ -58,19 +56,6 @@ struct OutputRows {
   constexpr std::byte* at(int row, int column) const {
     return data + row * stride_bytes + column * size_of(dtype);
   }
-};
-
-/// Copies each token to the slots of its routes: all of the prepare stage that 16-bit tokens need,
-/// at one read for each. The grid is (token, columns).
-struct Scattering {
-  const std::byte* tokens = nullptr;
-  int64_t stride_bytes = 0;
-  int row_bytes = 0;  ///< A multiple of 16, and the stride of `out`.
-  const int32_t* slots = nullptr;
-  int top_k = 0;
-  std::byte* out = nullptr;
-
-  static const void* kernel();
 };
 
 /// Applies the activation to every slot's row. The grid's x covers the pieces of all rows.

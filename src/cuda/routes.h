@@ -13,8 +13,12 @@
 
 namespace sprat::cuda {
 
-/// A group starts on a multiple of this, so that its scales can be copied in 16-byte pieces.
-inline constexpr int kSlotAlignment = 4;
+struct alignas(16) Group {
+  int expert = 0;
+  int first_slot = 0;
+  int slots = 0;  ///< 0 in the entries that follow a list's last group.
+  int token = 0;  ///< Of a route that is not sorted. Past a list's last group, their number.
+};
 
 struct Routes {
   const void* ids = nullptr;  ///< Null in a linear layer.
@@ -37,25 +41,24 @@ struct Routes {
     return id >= first_id && id < first_id + experts ? static_cast<int>(id) - first_id : -1;
   }
 
+  /// If the routes are not sorted.
+  constexpr Group group(int token, int choice) const {
+    const int chosen = expert(token, choice);
+    return {chosen, token * top_k + choice, chosen < 0 ? 0 : 1, token};
+  }
+
   constexpr int slot(int token, int choice) const {
     const int route = token * top_k + choice;
     if (slots != nullptr) return slots[route];
-    return expert(token, choice) < 0 ? -1 : route * kSlotAlignment;
+    return expert(token, choice) < 0 ? -1 : route;
   }
-};
-
-struct alignas(16) Group {
-  int expert = 0;
-  int first_slot = 0;
-  int slots = 0;  ///< 0 in the entries that follow a list's last group.
-  int token = 0;  ///< Of a route that is not sorted.
 };
 
 /// The work of one grouped launch.
 struct Groups {
-  int most = 0;                 ///< Entries in the list; 0 in a linear layer.
+  int most = 0;                 ///< Groups; 0 in a linear layer. A list has one more entry.
   const Group* list = nullptr;  ///< Null if the routes are not sorted.
-  /// The inputs are the tokens themselves, and not rows by slot. Only for the mma.sync kernel.
+  /// The inputs are the tokens themselves, and not rows by slot.
   bool reads_tokens = false;
   const int32_t* slot_tokens = nullptr;
   Routes routes;
@@ -63,8 +66,7 @@ struct Groups {
   constexpr Group at(unsigned index) const {
     if (list != nullptr) return list[index];
     const auto token = static_cast<int>(index / routes.top_k);
-    const int expert = routes.expert(token, static_cast<int>(index) - token * routes.top_k);
-    return {expert, static_cast<int>(index) * kSlotAlignment, expert < 0 ? 0 : 1, token};
+    return routes.group(token, static_cast<int>(index) - token * routes.top_k);
   }
 };
 
@@ -74,10 +76,9 @@ struct Places {
   const int32_t* of_expert = nullptr;
   int64_t image_bytes = 0;
 
+  constexpr int of(int expert) const { return of_expert == nullptr ? expert : of_expert[expert]; }
   /// From the first image; negative if the stack does not hold the expert.
-  constexpr int64_t offset(int expert) const {
-    return (of_expert == nullptr ? expert : of_expert[expert]) * image_bytes;
-  }
+  constexpr int64_t offset(int expert) const { return of(expert) * image_bytes; }
 };
 
 }  // namespace sprat::cuda

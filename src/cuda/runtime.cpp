@@ -17,7 +17,7 @@ class Configuration {
     config_.stream = static_cast<cudaStream_t>(stream);
     config_.attrs = attributes_.data();
     if (shape.cluster_blocks > 1) {
-      add(cudaLaunchAttributeClusterDimension).clusterDim = {shape.cluster_blocks, 1, 1};
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {1, shape.cluster_blocks, 1};
     }
   }
   Configuration(const Configuration&) = delete;

@@ -37,7 +37,7 @@ class LoadedKernel {
     dim3 grid;
     dim3 block;
     int shared_bytes = 0;
-    unsigned cluster_blocks = 1;
+    unsigned cluster_blocks = 1;  ///< Along y.
   };
 
   /// On sm_90 and later, the kernel must call `wait_for_previous_kernel` in every block.

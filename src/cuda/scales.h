@@ -9,25 +9,34 @@
 
 namespace sprat::cuda {
 
-SPRAT_INLINE float load_scale(const std::byte* stored, DType type) {
+/// An E5M3 scale is stored times 2^this, which brings its row's largest near the top of fp16.
+inline constexpr int kE5m3Exponent = 14;
+
+/// A zero byte stands for 0. bf16 kernels take it for 2^-29 of the row's largest scale or less,
+/// which fp32 sums do not resolve.
+SPRAT_INLINE float load_scale(const std::byte* stored, ScaleType type) {
   switch (type) {
-    case DType::F16: return f16_to_float(load_unaligned<uint16_t>(stored));
-    case DType::E4M3:
-      return Minifloat<4, 3>::decode(load_unaligned<uint8_t>(stored) & 0x7F) / kE4m3ScaleFactor;
-    case DType::E8M0: return bits_as<float>(uint32_t{load_unaligned<uint8_t>(stored)} << 23);
+    case ScaleType::F16: return f16_to_float(load_unaligned<uint16_t>(stored));
+    case ScaleType::E5M3:
+      return f16_to_float(load_unaligned<uint8_t>(stored) << 7) * power_of_two(-kE5m3Exponent);
+    case ScaleType::E8M0: return bits_as<float>(uint32_t{load_unaligned<uint8_t>(stored)} << 23);
     default: return load_unaligned<float>(stored);
   }
 }
 
 /// Returns whether a kernel will read back the same value.
-SPRAT_INLINE bool store_scale(float scale, DType type, std::byte* out) {
+SPRAT_INLINE bool store_scale(float scale, ScaleType type, std::byte* out) {
   const auto store = [out](auto code) { memcpy(out, &code, sizeof(code)); };
   switch (type) {
-    case DType::F16: store(float_to_f16(scale)); break;
-    case DType::E4M3:  // Unsigned, and with no NaN, so its codes reach 480.
-      store(static_cast<uint8_t>(Minifloat<4, 3>::encode(scale * kE4m3ScaleFactor, 480) & 0x7F));
+    case ScaleType::F16: store(float_to_f16(scale)); break;
+    case ScaleType::E5M3: {
+      // Rebiased from fp32. Subnormals become 0, and so count as inexact.
+      const int code = static_cast<int>(bits_as<uint32_t>(scale) >> 20 & 0x7FF) -
+                       ((127 - 15 - kE5m3Exponent) << 3);
+      store(static_cast<uint8_t>(code < 8 ? 0 : code));
       break;
-    case DType::E8M0: store(float_to_e8m0(scale)); break;
+    }
+    case ScaleType::E8M0: store(float_to_e8m0(scale)); break;
     default: store(scale); return true;
   }
   return load_scale(out, type) == scale;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 
-#include "core/packed_segment.h"
 #include "cuda/prepare.h"
 
 namespace sprat::cuda {
@@ -11,11 +11,16 @@ namespace {
 
 /// Products of two int8 values reach 2^14, so an int32 holds the sum of fewer than 2^17.
 constexpr int kInt8SumLimit = 1 << 17;
-/// The widest block of tokens, whose scales are read whole.
-constexpr int64_t kTokenPadding = 256;
+/// A gather multiplies a row's number by the stride in 32 bits.
+constexpr int64_t kLongestStrideBytes = std::numeric_limits<uint32_t>::max();
 
 bool is_per_group(const InputFormat& format) {
   return format.is_quantized() && format.scaling == InputFormat::Scaling::PerGroup;
+}
+
+bool reads_stored_grid(const InputFormat& format) {
+  return format.is_quantized() && (format.scaling == InputFormat::Scaling::Static ||
+                                   format.scale_type == InputFormat::ScaleType::E4M3);
 }
 
 std::optional<Operand> native_operand(const Gpu& gpu, const PackedShape& shape) {
@@ -26,8 +31,9 @@ std::optional<Operand> native_operand(const Gpu& gpu, const PackedShape& shape) 
       shape.tile.scale_bytes == 0 && !is_per_group(declared) && shape.columns < kInt8SumLimit) {
     return Operand::Int8;
   }
-  const bool groups_are_chunks =
-      declared.group_size == format.chunk_columns() && shape.source_columns_offset == 0;
+  const bool groups_are_chunks = format.code == Code::E4M3 &&
+                                 declared.group_size == format.chunk_columns() &&
+                                 shape.source_columns_offset == 0;
   if (declared.type == InputFormat::Type::E4M3 && format.decodes_to(Operand::E4M3) &&
       gpu.uses_wgmma && (!is_per_group(declared) || groups_are_chunks)) {
     return Operand::E4M3;
@@ -45,23 +51,43 @@ int group_lanes(const PackedShape& shape, const InputFormat& rounding) {
 /// Where the prepare stage's results lie. The operands come first.
 struct Workspace {
   Workspace(const PackedShape& shape, int64_t tokens, Operand operand)
-      : padded_tokens(round_up(tokens, kSlotAlignment) + kTokenPadding),
-        token_scales(tokens * shape.packed_columns() * size_of(operand)),
-        group_scales(token_scales + padded_tokens * sizeof(float)) {
+      : token_scales(tokens * shape.packed_columns() * size_of(operand)),
+        group_scales(token_scales + tokens * sizeof(float)) {
     const InputFormat& rounding = shape.declared;
     const int64_t groups =
         is_per_group(rounding) ? ceil_div<int64_t>(shape.columns, rounding.group_size) : 0;
-    const size_t grid_bytes = groups * padded_tokens * sizeof(float);
+    const size_t grid_bytes = groups * tokens * sizeof(float);
     group_zero_points = group_scales + grid_bytes;
     bytes = group_zero_points + (rounding.asymmetric ? grid_bytes : 0);
   }
 
-  int64_t padded_tokens;
   size_t token_scales;
   size_t group_scales;
   size_t group_zero_points;
   size_t bytes;
 };
+
+/// One piece a thread has the least latency, and more keep more loads in flight.
+int quantizer_pieces(const Gpu& gpu, const Preparation& job) {
+  const int pieces = job.packed_columns / Preparation::kPieceColumns;
+  const int64_t resident = int64_t{gpu.threads_per_multiprocessor} * gpu.multiprocessors;
+  const bool is_small =
+      pieces <= Preparation::kMostThreads && int64_t{job.jobs} * pieces <= resident;
+  return is_small ? 1 : Preparation::kMostPlainPieces;
+}
+
+/// A row takes whole warps, or a power of two of a warp's lanes.
+LoadedKernel::Shape quantizer_shape(const Preparation& job, int thread_pieces) {
+  constexpr unsigned kLeastThreads = 128;
+  constexpr unsigned kChunkLanes = 8;
+  const int pieces = job.packed_columns / Preparation::kPieceColumns;
+  const unsigned wanted = ceil_div(pieces, thread_pieces);
+  if (wanted > kWarpLanes)
+    return {.grid = {static_cast<unsigned>(job.jobs)}, .block = {round_up(wanted, kWarpLanes)}};
+  const unsigned lanes = std::max(std::bit_ceil(wanted), kChunkLanes);
+  const unsigned rows = kLeastThreads / lanes;
+  return {.grid = {ceil_div<unsigned>(job.jobs, rows)}, .block = {lanes, rows}};
+}
 
 template <class T>
 const T* section(const std::byte* image, size_t offset) {
@@ -70,51 +96,17 @@ const T* section(const std::byte* image, size_t offset) {
 
 }  // namespace
 
-Stack::Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, Places places)
+Stack::Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, size_t nbytes,
+             Places places)
     : planner_(gpu, shape),
       memory_(std::move(memory)),
       places_(places),
-      nbytes_(shape.bytes),
+      nbytes_(nbytes),
       native_(native_operand(gpu, shape)) {}
 
 Stack::Stack(const Gpu& gpu, const PackedShape& shape, size_t lent_offset)
-    : Stack(gpu, shape, nullptr, {nullptr, static_cast<int64_t>(shape.stride())}) {
+    : Stack(gpu, shape, nullptr, 0, {nullptr, static_cast<int64_t>(shape.stride())}) {
   lent_offset_ = lent_offset;
-  nbytes_ = 0;
-}
-
-std::unique_ptr<Stack> Stack::upload(const Gpu& gpu, std::span<PackedImage> images,
-                                     std::span<const int32_t> places, const PackContext& context) {
-  const PackedShape shape = images.front().shape;
-  const size_t stride = shape.stride();
-  const size_t bytes = images.size() * stride + places.size_bytes();
-  if (!images.front().data) {
-    const DeviceGuard guard(gpu.index);
-    auto stack = std::make_unique<Stack>(gpu, shape, nullptr);
-    stack->nbytes_ = bytes;
-    return stack;
-  }
-  std::shared_ptr<void> memory = allocate_packed(context, bytes, Device::cuda(gpu.index));
-  const DeviceGuard guard(gpu.index);
-  auto* next = static_cast<std::byte*>(memory.get());
-  const auto copy = [&](const void* source, size_t size) {
-    auto* stream = static_cast<cudaStream_t>(context.stream);
-    check(cudaMemcpyAsync(next, source, size, cudaMemcpyHostToDevice, stream), "upload a weight");
-    // Kernels read weights before they wait for earlier work, so none may still be writing them.
-    check(cudaStreamSynchronize(stream), "upload a weight");
-  };
-  for (PackedImage& image : images) {
-    copy(image.data.get(), shape.bytes);
-    image.data.reset();
-    next += stride;
-  }
-  if (!places.empty()) copy(places.data(), places.size_bytes());
-  auto stack = std::make_unique<Stack>(
-      gpu, shape, std::move(memory),
-      Places{places.empty() ? nullptr : reinterpret_cast<const int32_t*>(next),
-             static_cast<int64_t>(stride)});
-  stack->nbytes_ = bytes;
-  return stack;
 }
 
 InputPath Stack::path(bool rounds, DType dtype) const {
@@ -135,8 +127,13 @@ bool Stack::always_prepares() const {
   return shape().source_columns_offset != 0 || shape().input_scales_offset != 0;
 }
 
+bool Stack::prepares_alike(InputPath path) const {
+  return !always_prepares() && !(path.rounds && reads_stored_grid(shape().declared));
+}
+
 bool Stack::reads_in_place(const ConstMatrixView& x, InputPath path) const {
-  return path.keeps_values && !always_prepares() && has_whole_rows(x, kPieceBytes);
+  return path.keeps_values && !always_prepares() && has_whole_rows(x, kPieceBytes) &&
+         stride_bytes(x) <= kLongestStrideBytes;
 }
 
 size_t Stack::workspace_bytes(int64_t rows, Operand operand) const {
@@ -164,45 +161,59 @@ Inputs Stack::prepare(const ConstMatrixView& x, InputPath path, const RunContext
   // Codes rounded per token are small already.
   const bool is_bounded = path.rounds ? !is_per_group(rounding) : path.keeps_values;
   const int source_bytes = shape().columns * size_of(x.dtype);
-  const Preparation job{
-      .source = static_cast<const std::byte*>(x.data),
-      .source_stride_bytes = stride_bytes(x),
-      .columns = shape().columns,
-      .packed_columns = shape().packed_columns(),
-      .source_columns = section<int32_t>(image, shape().source_columns_offset),
-      .input_scales = section<float>(image, shape().input_scales_offset),
-      .rounding = rounding,
-      .stored_grid = path.rounds ? section<StoredGrid>(image, shape().grid_offset) : nullptr,
-      .group_lanes = group_lanes(shape(), rounding),
-      .fits_range = path.operand == Operand::F16 && !is_bounded,
-      .stages_row =
-          shape().source_columns_offset != 0 && source_bytes <= Preparation::kMostSharedBytes,
-      .operands = workspace,
-      .token_scales = floats_at(layout.token_scales),
-      .group_scales = floats_at(layout.group_scales),
-      .group_zero_points = floats_at(layout.group_zero_points),
-      .padded_tokens = layout.padded_tokens,
-      .routes = routed.routes,
-      .places = places_,
-      .reads_tokens = routed.reads_tokens};
-  const int threads =
-      std::min(round_up(job.packed_columns / Preparation::kPieceColumns, kWarpLanes),
-               Preparation::kMostThreads);
-  const LoadedKernel::Shape launch{
-      .grid = {static_cast<unsigned>(is_routed ? routed.tokens * routed.routes.top_k : rows)},
-      .block = {static_cast<unsigned>(threads)},
-      .shared_bytes = job.stages_row ? source_bytes : 0};
-  planner_.kernels().prepare(x.dtype, path.operand).launch(launch, context.stream, job);
+  const Preparation job{.source = static_cast<const std::byte*>(x.data),
+                        .source_stride_bytes = stride_bytes(x),
+                        .columns = shape().columns,
+                        .packed_columns = shape().packed_columns(),
+                        .source_columns = section<int32_t>(image, shape().source_columns_offset),
+                        .input_scales = section<float>(image, shape().input_scales_offset),
+                        .rounding = rounding,
+                        .stored_grid = reads_stored_grid(rounding)
+                                           ? section<StoredGrid>(image, shape().grid_offset)
+                                           : nullptr,
+                        .group_lanes = group_lanes(shape(), rounding),
+                        .fits_range = path.operand == Operand::F16 && !is_bounded,
+                        .stages_row = shape().source_columns_offset != 0 &&
+                                      source_bytes <= Preparation::kMostSharedBytes,
+                        .operands = workspace,
+                        .token_scales = floats_at(layout.token_scales),
+                        .group_scales = floats_at(layout.group_scales),
+                        .group_zero_points = floats_at(layout.group_zero_points),
+                        .rows = rows,
+                        .routes = routed.routes,
+                        .places = places_,
+                        .reads_tokens = routed.reads_tokens,
+                        .jobs = is_routed ? routed.tokens * routed.routes.top_k : rows};
+  const bool is_plain_job = size_of(path.operand) == 1 && x.dtype != DType::F32 &&
+                            !always_prepares() && routed.routes.weights == nullptr &&
+                            has_whole_rows(x, kPieceBytes) &&
+                            job.columns % Preparation::kPieceColumns == 0 &&
+                            job.packed_columns <= Preparation::kMostPlainColumns;
+  const KernelSet& kernels = planner_.kernels();
+  if (is_plain_job) {
+    const int pieces = quantizer_pieces(planner_.gpu(), job);
+    kernels.quantize(x.dtype, path.operand, pieces)
+        .launch(quantizer_shape(job, pieces), context.stream, job);
+  } else {
+    const int threads =
+        std::min(round_up(job.packed_columns / Preparation::kPieceColumns, kWarpLanes),
+                 Preparation::kMostThreads);
+    kernels.prepare(x.dtype, path.operand)
+        .launch({.grid = {static_cast<unsigned>(job.jobs)},
+                 .block = {static_cast<unsigned>(threads)},
+                 .shared_bytes = job.stages_row ? source_bytes : 0},
+                context.stream, job);
+  }
 
   const int row_bytes = job.packed_columns * size_of(path.operand);
-  const bool has_chunk_scales = size_of(path.operand) == 1 && is_per_group(rounding);
+  const bool has_chunk_scales = shape().has_chunk_scales(path.operand);
+  const bool has_token_scales = !path.keeps_values && !(is_plain_job && has_chunk_scales);
   return {.data = workspace,
           .stride_bytes = row_bytes,
           .row_bytes = row_bytes,
           .tokens = rows,
-          .token_scales = path.keeps_values ? nullptr : job.token_scales,
-          .chunk_scales = has_chunk_scales ? job.group_scales : nullptr,
-          .padded_tokens = layout.padded_tokens};
+          .token_scales = has_token_scales ? job.token_scales : nullptr,
+          .chunk_scales = has_chunk_scales ? job.group_scales : nullptr};
 }
 
 Product Stack::product(const Inputs& inputs, const MatrixView& y, const std::byte* lent) const {
@@ -217,7 +228,8 @@ Product Stack::product(const Inputs& inputs, const MatrixView& y, const std::byt
           .outputs = {.data = static_cast<std::byte*>(y.data),
                       .stride_bytes = stride_bytes(y),
                       .dtype = y.dtype,
-                      .stores_pairs = size_of(y.dtype) == 2 && has_whole_rows(y, 4)},
+                      .stores_pairs = size_of(y.dtype) == 2 && has_whole_rows(y, 4),
+                      .stores_pieces = size_of(y.dtype) == 2 && has_whole_rows(y, kPieceBytes)},
           .places = places_};
 }
 

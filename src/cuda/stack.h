@@ -31,14 +31,12 @@ struct RoutedRows {
 /// already what that kernel reads.
 class Stack {
  public:
-  /// `memory` holds the images at `places`, and `gpu` is the current device.
-  Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, Places places = {});
+  /// `memory` holds the images at `places`, or is null for stand-ins, and `gpu` is the current
+  /// device.
+  Stack(const Gpu& gpu, const PackedShape& shape, std::shared_ptr<void> memory, size_t nbytes,
+        Places places = {});
   /// A stack without memory. Each call lends it some, with the images from `lent_offset` on.
   Stack(const Gpu& gpu, const PackedShape& shape, size_t lent_offset);
-
-  /// Uploads images of one shape, releasing each. `places` is as `Places::of_expert`, or empty.
-  static std::unique_ptr<Stack> upload(const Gpu& gpu, std::span<PackedImage> images,
-                                       std::span<const int32_t> places, const PackContext& context);
 
   const Planner& planner() const { return planner_; }
   const PackedShape& shape() const { return planner_.weight(); }
@@ -53,6 +51,8 @@ class Stack {
 
   /// Whether every input needs the prepare stage.
   bool always_prepares() const;
+  /// Whether every expert makes the same of a token.
+  bool prepares_alike(InputPath path) const;
   bool reads_in_place(const ConstMatrixView& x, InputPath path) const;
   /// Of the prepare stage; the most is for a 16-bit operand.
   size_t workspace_bytes(int64_t rows, Operand operand = Operand::F16) const;

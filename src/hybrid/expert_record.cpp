@@ -70,7 +70,7 @@ Conversion ExpertFormat::conversion(int image) const {
 ExpertRecord::ExpertRecord(const Expert& expert, bool is_interleaved) {
   for (int image = 0; image < cuda::image_count(expert.gate.has_value(), is_interleaved); ++image) {
     const cuda::ImageSource source = cuda::image_source(expert, is_interleaved, image);
-    cuda::Outline drawn = cuda::outline_image(source.segment, source.order);
+    cuda::Outline drawn = cuda::Packer(source).outline();
     format.shapes.push_back(drawn.shape);
     plans.push_back(std::move(drawn.plan));
     const std::span exponents = std::as_bytes(std::span(drawn.row_exponents));

@@ -2,6 +2,7 @@
 
 // One thread of the conversion kernel. cpu/layout.h and cuda/layout.h describe the two layouts.
 
+#include "cuda/e2m1_bits.h"
 #include "cuda/scales.h"
 #include "hybrid/conversion.h"
 
@@ -15,8 +16,8 @@ namespace sprat::hybrid {
 
 static_assert(cpu::kPanelRows == cuda::kPanelRows);
 
-/// A unit is 8 words from each of two neighbouring rows on the CPU, and on the GPU one piece for
-/// each of those rows' four lanes.
+/// A unit is 8 words from each of two neighbouring rows on the CPU, and on the GPU four pieces: one
+/// for each of those rows' lanes, or with 8-bit codes one for each row and step.
 template <int kBits>
 struct Unit {
   static constexpr int kWords = 16;
@@ -39,9 +40,16 @@ struct Unit {
     const int lane = column % 8 / 2 * cuda::kPieceWords;
     const int byte = column % 2 * 2 + column % 16 / 8;
     if (kBits == 4) return {lane + column / 16, byte * 8 + row * 4};
-    if (kBits == 8) return {lane + column / 16 * 2 + row, byte * 8};
+    if (kBits == 8) return {(row * 2 + column / 16) * cuda::kPieceWords + column % 8 / 2, byte * 8};
     if (kBits == 16) return {lane + column / 8 * 2 + row, column % 2 * 16};
     return {lane + row * 2 + column % 2, 0};
+  }
+
+  /// The place in its tile of a unit's piece.
+  SPRAT_INLINE static constexpr int place_of_piece(int unit, int pair, int piece) {
+    constexpr int kRowSteps = 8;
+    if (kBits != 8) return unit * cuda::kWarpLanes + pair * 4 + piece;
+    return (piece / 2 * kRowSteps + unit * 2 + piece % 2) * cuda::kTileRowPairs + pair;
   }
 
   template <Direction kDirection>
@@ -191,17 +199,20 @@ class ShareConverter {
   template <int kBits>
   SPRAT_INLINE uint32_t respelled(uint32_t word, int row) const {
     if (kBits == 32) return bits_as<uint32_t>(bits_as<float>(word) * normalizer(row));
-    if (kBits == 8 && job_.format.code == Code::Int8) return word ^ 0x80808080;
+    return kBits == 8 && job_.format.code == Code::Int8 ? word ^ 0x80808080 : word;
+  }
+
+  /// The same for the bits of a GPU word.
+  template <int kBits>
+  SPRAT_INLINE uint32_t shuffled(uint32_t word) const {
     if (kBits != 4 || job_.format.code != Code::E2M1) return word;
-    return kToGpu ? (word & 0x77777777) << 1 | (word & 0x88888888) >> 3
-                  : (word & 0xEEEEEEEE) >> 1 | (word & 0x11111111) << 3;
+    return kToGpu ? cuda::spread_e2m1(word) : cuda::gather_e2m1(word);
   }
 
   template <int kBits>
   SPRAT_INLINE void codes(int thread) const {
     using Codes = Unit<kBits>;
     constexpr int kPairs = cuda::kPanelRows / 2;
-    constexpr int kLanes = cuda::kWarpLanes / cuda::kTileRowPairs;
     constexpr uint32_t kEachCode = ~0U / (~0U >> (32 - kBits));
     const int pair = thread % kPairs;
     const CpuRow rows[] = {cpu_row(2 * pair), cpu_row(2 * pair + 1)};
@@ -209,11 +220,15 @@ class ShareConverter {
         reinterpret_cast<Piece*>(share() + pair / cuda::kTileRowPairs * job_.format.code_bytes());
     for (int unit = thread / kPairs; unit * Codes::kColumns < job_.format.chunk_columns();
          unit += 2) {
-      Piece* pieces = tile + unit * cuda::kWarpLanes + pair % cuda::kTileRowPairs * kLanes;
+      const auto piece = [&](int index) -> Piece& {
+        return tile[Codes::place_of_piece(unit, pair % cuda::kTileRowPairs, index)];
+      };
       Codes codes{};
       if (!kToGpu) {
         SPRAT_UNROLL
-        for (int i = 0; i < Codes::kWords; ++i) codes.words[i] = pieces[i / 4].words[i % 4];
+        for (int i = 0; i < Codes::kWords; ++i) {
+          codes.words[i] = shuffled<kBits>(piece(i / 4).words[i % 4]);
+        }
         codes = codes.template moved<kDirection>();
       }
       SPRAT_UNROLL
@@ -232,9 +247,9 @@ class ShareConverter {
       if (!kToGpu) continue;
       codes = codes.template moved<kDirection>();
       SPRAT_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const uint32_t* words = &codes.words[lane * cuda::kPieceWords];
-        pieces[lane] = {words[0], words[1], words[2], words[3]};
+      for (int i = 0; i < Codes::kWords; i += cuda::kPieceWords) {
+        const auto word = [&](int at) { return shuffled<kBits>(codes.words[i + at]); };
+        piece(i / cuda::kPieceWords) = {word(0), word(1), word(2), word(3)};
       }
     }
   }
@@ -242,12 +257,14 @@ class ShareConverter {
   SPRAT_INLINE void factors(int row) const {
     const cuda::TileLayout& tile = job_.tile;
     const CpuRow source = cpu_row(row);
-    const DType scale_type = tile.scale_bytes == 4 ? DType::F32 : job_.format.narrow_scale_type();
+    const cuda::ScaleType scale_type =
+        tile.scale_bytes == 4 ? cuda::ScaleType::F32 : job_.format.narrow_scale_type();
     std::byte* stored = share() + cuda::kPanelTiles * job_.format.code_bytes() +
                         row / cuda::kTileRows * tile.factor_bytes;
     for (int run = 0; run << tile.run_shift < job_.format.chunk_columns(); ++run) {
       const int column = first_column() + (run << tile.run_shift);
-      const int place = run * cuda::kTileRows + row % cuda::kTileRows;
+      const int place =
+          tile.factor_index(job_.format, row % cuda::kTileRows, run << tile.run_shift);
       std::byte* scale = stored + place * tile.scale_bytes;
       auto* zero = reinterpret_cast<uint8_t*>(stored) + tile.zeros_offset + place;
       if (kToGpu) {

@@ -6,6 +6,7 @@
 #include "core/packed_segment.h"
 #include "cpu/dispatch.h"
 #include "cuda/expert_images.h"
+#include "cuda/upload.h"
 
 namespace sprat::hybrid {
 namespace {
@@ -68,13 +69,16 @@ void Store::pack_for_gpu(std::span<const Expert> experts, bool is_interleaved,
     kind.images = next;
     next += kind.gpu_places.size() * kind.format.image_bytes();
     for (int slot = 0; const int32_t expert : experts_at(kind.gpu_places)) {
-      for (int image = 0; image < std::ssize(kind.format.shapes); ++image) {
-        const cuda::PackedImage packed =
-            cuda::image_source(experts[expert], is_interleaved, image).pack(*context.executor);
-        queue_copy(kind.images + kind.resident->lent_offset(image, slot), packed.data.get(),
-                   packed.shape.bytes, context.stream);
-        finish(context.stream);
+      std::vector<cuda::Packer> packers;
+      std::vector<cuda::Upload> uploads;
+      packers.reserve(kind.format.shapes.size());
+      for (int image = 0; const cuda::PackedShape& shape : kind.format.shapes) {
+        cuda::Packer& packer =
+            packers.emplace_back(cuda::image_source(experts[expert], is_interleaved, image));
+        if (packer.shape() != shape) packer.widen_scales();  // Its outline has read every scale.
+        uploads.push_back({&packer, kind.images + kind.resident->lent_offset(image++, slot)});
       }
+      cuda::upload(uploads, context);
       ++slot;
     }
   }

@@ -8,18 +8,22 @@
 // products counts: whatever can be is fixed at compile time or worked out by the host.
 
 #include "cuda/device/epilogue.cuh"
+#include "cuda/device/route_weight.cuh"
 #include "cuda/device/tile_reader.cuh"
 #include "cuda/kernel_table.h"
 
 namespace sprat::cuda {
 
-/// One warp's work. The block's dimensions are (thread in team, team).
-template <int kFormatIndex, Operand kOperand, BlockTile kTile, bool kIsGrouped>
+/// One warp's work. The block's dimensions are (thread in team, split of K, route).
+template <int kFormatIndex, Operand kOperand, BlockTile kTile, Duty kDuty>
 class MmaWarp {
+  static constexpr bool kIsGrouped = kDuty != Duty::Linear;
+  static constexpr bool kSumsRoutes = kDuty == Duty::Tokens;
   static constexpr int kWarpTiles = kTile.warp_tiles;
   static constexpr int kTeamWarps = kTile.row_warps;
   static constexpr int kGroups = kTile.tokens / kGroupTokens;
-  static constexpr Scaling kScaling = kGroups <= 2 ? Scaling::Sums : Scaling::Weights;
+  static constexpr Scaling kScaling =
+      kGroups <= 2 && !kFormats[kFormatIndex].has_fixed_scales() ? Scaling::Sums : Scaling::Weights;
   using Reader = TileReader<kFormatIndex, kOperand, kScaling>;
   static constexpr bool kScalesSums = Reader::kHasScales && kScaling == Scaling::Sums;
   static constexpr int kChunkBytes = Reader::kSteps * kStepBytes;
@@ -43,9 +47,13 @@ class MmaWarp {
       : product_(product), schedule_(schedule), shared_(shared) {
     unsigned row_block = blockIdx.x;
     if constexpr (kIsGrouped) {
+      fetch_arguments(product);
       wait_for_previous_kernel();  // The routes decide which weights to read.
       release_next_kernel();
-      const Group group = product.groups.at(blockIdx.y);
+      const Routes& routes = product.groups.routes;
+      const Group group =
+          kSumsRoutes ? routes.group(blockIdx.y, choice()) : product.groups.at(blockIdx.y);
+      if constexpr (kSumsRoutes) route_weight_ = route_weight(routes, blockIdx.y, choice());
       first_token_ = group.first_slot;
       only_token_ = group.token;
       expert_ = group.expert;
@@ -63,13 +71,25 @@ class MmaWarp {
   }
 
   SPRAT_DEVICE void run() {
-    if ((kIsGrouped || kTeamWarps > 1) && tokens_ <= 0) return wait_for_previous_kernel();
+    if constexpr (kSumsRoutes) {
+      if (tokens_ > 0) multiply_chunks();
+      store_routes();
+    } else {
+      if ((kIsGrouped || kTeamWarps > 1) && tokens_ <= 0) return wait_for_previous_kernel();
+      multiply_chunks();
+      if constexpr (kIsGrouped) prefetch_next_weights();
+      store();
+    }
+  }
+
+ private:
+  SPRAT_DEVICE void multiply_chunks() {
     const std::byte* stage = shared_ + team() * MmaSchedule::kStages * schedule_.stage_bytes;
     int to_other_stage = schedule_.stage_bytes;
     // Only one chunk is requested before the wait: more would delay the inputs, which queue behind.
     WeightCopier weights(*this);
     weights.copy_next(stage);
-    if (team() == 0) copy_row_terms();
+    if (split() == 0) copy_row_terms();
     InputCopier inputs(*this);
     if constexpr (!kIsGrouped) {
       wait_for_previous_kernel();
@@ -78,10 +98,10 @@ class MmaWarp {
     inputs.copy_next(stage);
     commit_copies();
     // Teams of several warps share a barrier, so each makes as many rounds as the first.
-    const int last_round = kTeamWarps > 1 ? -team() : 0;
+    const int last_round = kTeamWarps > 1 ? -split() : 0;
 #pragma unroll 1
-    for (int left = product_.weights.chunks - team(); left > last_round; left -= teams()) {
-      if (left > teams()) {
+    for (int left = product_.weights.chunks - split(); left > last_round; left -= splits()) {
+      if (left > splits()) {
         weights.copy_next(stage + to_other_stage);
         inputs.copy_next(stage + to_other_stage);
       }
@@ -93,18 +113,15 @@ class MmaWarp {
       stage += to_other_stage;
       to_other_stage = -to_other_stage;
     }
-    if constexpr (kIsGrouped) prefetch_next_weights();
-    store();
   }
 
- private:
   /// Copies the warp's tiles of one chunk after another: their codes, then their factors.
   class WeightCopier {
    public:
     SPRAT_DEVICE explicit WeightCopier(const MmaWarp& warp) : warp_(warp) {
       const Weights& weights = warp.product_.weights;
       const unsigned tile = warp.first_tile() % kPanelTiles;
-      const unsigned share = warp.first_tile() / kPanelTiles * weights.chunks + team();
+      const unsigned share = warp.first_tile() / kPanelTiles * weights.chunks + split();
       from_ = weights.tiles + warp.image_offset_ +
               (uint64_t{share} * warp.schedule_.share_bytes +
                (tile * Reader::kCodeBytes + lane() * kPieceBytes));
@@ -136,12 +153,12 @@ class MmaWarp {
    public:
     SPRAT_DEVICE explicit InputCopier(const MmaWarp& warp) : warp_(warp) {
       const Inputs& inputs = warp.product_.inputs;
-      column_ = team() * kChunkBytes + piece();
+      column_ = split() * kChunkBytes + piece();
       from_ = inputs.data + column_;
       if constexpr (kIsGrouped) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass)
-          rows_[pass] = row_of(pass * kPassTokens + token());
+          rows_[pass] = warp.input_row(pass * kPassTokens + token());
       } else {
         from_ += (warp.first_token_ + token()) * inputs.stride_bytes;
       }
@@ -161,21 +178,13 @@ class MmaWarp {
 #pragma unroll
         for (int first = kPassTokens; first < kTile.tokens; first += kPassTokens) copy(first);
       }
-      column_ += teams() * kChunkBytes;
-      from_ += teams() * kChunkBytes;
+      column_ += splits() * kChunkBytes;
+      from_ += splits() * kChunkBytes;
     }
 
    private:
     static constexpr int kPassTokens = kTeamWarps * kWarpLanes / kChunkPieces;
     static constexpr int kPasses = kTile.tokens / kPassTokens;
-
-    /// The input row of a place in the group.
-    SPRAT_DEVICE unsigned row_of(int place) const {
-      const Groups& groups = warp_.product_.groups;
-      if (!groups.reads_tokens) return warp_.first_token_ + place;
-      if (groups.list == nullptr || place >= warp_.tokens_) return warp_.only_token_;
-      return groups.slot_tokens[warp_.first_token_ + place];
-    }
 
     static SPRAT_DEVICE int token() { return static_cast<int>(threadIdx.x / kChunkPieces); }
     static SPRAT_DEVICE unsigned piece() { return threadIdx.x % kChunkPieces * kPieceBytes; }
@@ -190,8 +199,13 @@ class MmaWarp {
     return kTeamWarps == 1 ? threadIdx.x : threadIdx.x % kWarpLanes;
   }
   static SPRAT_DEVICE unsigned warp() { return kTeamWarps == 1 ? 0 : threadIdx.x / kWarpLanes; }
-  static SPRAT_DEVICE int team() { return static_cast<int>(threadIdx.y); }
-  static SPRAT_DEVICE int teams() { return static_cast<int>(blockDim.y); }
+  static SPRAT_DEVICE int split() { return static_cast<int>(threadIdx.y); }
+  static SPRAT_DEVICE int splits() { return static_cast<int>(blockDim.y); }
+  static SPRAT_DEVICE int choice() { return kSumsRoutes ? static_cast<int>(threadIdx.z) : 0; }
+  static SPRAT_DEVICE int team() { return choice() * splits() + split(); }
+  static SPRAT_DEVICE int teams() {
+    return kSumsRoutes ? splits() * static_cast<int>(blockDim.z) : splits();
+  }
 
   static SPRAT_DEVICE void sync_team() {
     if constexpr (kTeamWarps == 1) {
@@ -199,6 +213,14 @@ class MmaWarp {
     } else {
       __syncthreads();
     }
+  }
+
+  /// Of a place among the block's tokens.
+  SPRAT_DEVICE unsigned input_row(int place) const {
+    const Groups& groups = product_.groups;
+    if (!kIsGrouped || !groups.reads_tokens) return first_token_ + place;
+    if (groups.list == nullptr || place >= tokens_) return only_token_;
+    return groups.slot_tokens[first_token_ + place];
   }
 
   /// A warp past the last panel repeats the last tiles, and stores nothing.
@@ -213,7 +235,8 @@ class MmaWarp {
   }
 
   SPRAT_DEVICE RowTerms* row_terms() const {
-    return reinterpret_cast<RowTerms*>(shared_ + schedule_.row_terms_offset);
+    return reinterpret_cast<RowTerms*>(shared_ + schedule_.row_terms_offset) +
+           choice() * kTile.rows() / 2;
   }
 
   /// Fetched with the first weights, since a miss at the end would add its whole latency.
@@ -257,9 +280,9 @@ class MmaWarp {
       }
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
-        const Tile memory{codes + tile * Reader::kCodeBytes,
-                          codes + kWarpCodeBytes + tile * layout.factor_bytes};
-        const Fragment weights = readers[tile].read(memory, layout, lane(), step);
+        const LaneOffsets own = Reader::locate(
+            tile * Reader::kCodeBytes, kWarpCodeBytes + tile * layout.factor_bytes, layout, lane());
+        const Fragment weights = readers[tile].read(codes, own, layout, step);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           auto& sums = kScalesSums ? run_sums[tile][group] : sums_[tile][group];
@@ -276,7 +299,7 @@ class MmaWarp {
   static SPRAT_DEVICE void end_run(const Reader& reader, float (&run)[4], float (&total)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      total[i] = fmaf(run[i], reader.sum_scale(i / 2), total[i]);
+      total[i] = fmaf(run[i], i < 2 ? reader.sum_scales().x : reader.sum_scales().y, total[i]);
       run[i] = 0;
     }
   }
@@ -297,18 +320,60 @@ class MmaWarp {
 #pragma unroll 1
     for (unsigned i = block_warp; i < kTeamBlocks; i += teams() * kTeamWarps) {
       const unsigned pair = i / kGroups * kTileRowPairs + lane() / 4;
+      const int place = i % kGroups * kGroupTokens + lane() % 4 * 2;
       const RowTerms terms = row_terms()[pair];
-      float4 total[] = {
-          add_partial_sums(partial + i * kWarpLanes, teams(), kTeamBlocks * kWarpLanes)};
-      const int row = block_tile_ * kTileRows + 2 * pair;
-      const int token = first_token_ + i % kGroups * kGroupTokens + lane() % 4 * 2;
+      float4 block = add_partial_sums(partial + i * kWarpLanes, teams(), kTeamBlocks * kWarpLanes);
+      if (const float* scales = product_.inputs.token_scales; scales != nullptr) {
+        block = scale_tokens(block, scales[input_row(min(place, tokens_ - 1))],
+                             scales[input_row(min(place + 1, tokens_ - 1))]);
+      }
+      block = apply_terms(block, terms, Reader::kResultScale);
+      const Corner corner{static_cast<int>(block_tile_ * kTileRows + 2 * pair),
+                          first_token_ + place, 1, first_token_ + tokens_};
       if (kIsGrouped && product_.activates) {
-        store_activated(product_, product_.activation, terms, row, token, first_token_ + tokens_,
-                        total);
+        store_activated(product_, corner, block);
       } else {
-        store_blocks(product_, terms, row, token, first_token_ + tokens_, total);
+        store_blocks(product_, {corner}, {block});
       }
     }
+  }
+
+  /// Each team finishes its own share of its route's outputs, and they meet as [team][row].
+  SPRAT_DEVICE void store_routes() const {
+    constexpr int kPairs = kTile.rows() / 2;
+    auto* partial = reinterpret_cast<float2*>(shared_);
+    const float* token_scales = product_.inputs.token_scales;
+    const float scale = tokens_ > 0 && token_scales != nullptr ? token_scales[first_token_] : 1;
+    __syncthreads();
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      const unsigned pair = tile * kTileRowPairs + lane() / 4;
+      RowTerms terms = row_terms()[pair];
+      if (split() != 0) terms.bias[0] = terms.bias[1] = 0;
+      const float4 block = apply_terms(scale_tokens(sum_block(sums_[tile][0]), scale, scale), terms,
+                                       Reader::kResultScale);
+      if (lane() % 4 == 0) {
+        partial[team() * kPairs + pair] =
+            tokens_ > 0 ? float2{block.x * route_weight_, block.z * route_weight_} : float2{};
+      }
+    }
+    __syncthreads();
+    if (team() != 0) return;
+    // Lanes that have the same pair take turns at the teams.
+    float2 total{};
+#pragma unroll 4
+    for (unsigned i = lane(); i < teams() * kPairs; i += kWarpLanes)
+      total = {total.x + partial[i].x, total.y + partial[i].y};
+#pragma unroll
+    for (int distance = kPairs; distance < kWarpLanes; distance *= 2) {
+      total = {total.x + __shfl_xor_sync(~0U, total.x, distance),
+               total.y + __shfl_xor_sync(~0U, total.y, distance)};
+    }
+    const auto token = static_cast<int>(blockIdx.y);
+    store_blocks(product_,
+                 {Corner{static_cast<int>(block_tile_ * kTileRows + 2 * lane()), token, 1,
+                         lane() < kPairs ? token + 1 : 0}},
+                 {float4{total.x, 0, total.y, 0}});
   }
 
   const Product& product_;
@@ -319,6 +384,7 @@ class MmaWarp {
   int tokens_;
   int only_token_ = 0;  ///< Of a route that is not sorted.
   int expert_ = 0;
+  float route_weight_ = 1;
   int64_t image_offset_ = 0;
   Sum<kOperand> sums_[kWarpTiles][kGroups][4] = {};
 };
@@ -330,22 +396,22 @@ constexpr int most_mma_registers(int warp_tiles, int tokens) {
 }
 
 template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kRowWarps, int kTokens,
-          bool kIsGrouped>
+          Duty kDuty>
 __global__ void __maxnreg__(most_mma_registers(kWarpTiles, kTokens))
     mma_kernel(const __grid_constant__ Product product,
                const __grid_constant__ MmaSchedule schedule) {
   constexpr BlockTile kTile{kWarpTiles, kRowWarps, kTokens};
   extern __shared__ __align__(16) std::byte mma_shared[];
-  MmaWarp<kFormatIndex, kOperand, kTile, kIsGrouped>(product, schedule, mma_shared).run();
+  MmaWarp<kFormatIndex, kOperand, kTile, kDuty>(product, schedule, mma_shared).run();
 }
 
-template <int kFormatIndex, Operand kOperand, bool kIsGrouped, BlockTile... kTiles>
+template <int kFormatIndex, Operand kOperand, Duty kDuty, BlockTile... kTiles>
 void add_mma_tiles(std::vector<Kernel>& kernels) {
   (kernels.push_back(
        {Family::Mma, kOperand, kTiles,
         reinterpret_cast<const void*>(mma_kernel<kFormatIndex, kOperand, kTiles.warp_tiles,
-                                                 kTiles.row_warps, kTiles.tokens, kIsGrouped>),
-        kIsGrouped}),
+                                                 kTiles.row_warps, kTiles.tokens, kDuty>),
+        kDuty}),
    ...);
 }
 
@@ -353,10 +419,12 @@ template <int kFormatIndex, Operand kOperand>
 void add_mma_kernels(std::vector<Kernel>& kernels) {
   using T = BlockTile;
   if constexpr (kFormats[kFormatIndex].decodes_to(kOperand)) {
-    add_mma_tiles<kFormatIndex, kOperand, false, T{1, 1, 8}, T{1, 1, 16}, T{2, 1, 16}, T{2, 4, 16},
-                  T{1, 2, 32}, T{2, 4, 32}, T{2, 4, 64}>(kernels);
-    add_mma_tiles<kFormatIndex, kOperand, true, T{1, 1, 8}, T{2, 1, 8}, T{2, 4, 32}, T{2, 4, 64}>(
-        kernels);
+    add_mma_tiles<kFormatIndex, kOperand, Duty::Linear, T{1, 1, 8}, T{1, 1, 16}, T{2, 1, 16},
+                  T{2, 4, 16}, T{1, 2, 32}, T{2, 4, 32}, T{2, 4, 64}>(kernels);
+    add_mma_tiles<kFormatIndex, kOperand, Duty::Groups, T{1, 1, 8}, T{2, 1, 8}, T{2, 4, 32},
+                  T{2, 4, 64}>(kernels);
+    if constexpr (size_of(kOperand) == 2)
+      add_mma_tiles<kFormatIndex, kOperand, Duty::Tokens, T{1, 1, 8}, T{2, 1, 8}>(kernels);
   }
 }
 

@@ -17,10 +17,11 @@ struct Pair {
   static constexpr int kBias = kIsBf16 ? 127 : 15;
   using Native = std::conditional_t<kIsBf16, __nv_bfloat162, __half2>;
 
-  /// 2^exponent in both halves.
-  static constexpr uint32_t power_of_two(int exponent) {
-    return 0x10001U * ((exponent + kBias) << kMantissaBits);
+  static constexpr uint32_t powers_of_two(int low, int high) {
+    return (uint32_t(low + kBias) | uint32_t(high + kBias) << 16) << kMantissaBits;
   }
+  /// 2^exponent in both halves.
+  static constexpr uint32_t power_of_two(int exponent) { return powers_of_two(exponent, exponent); }
 
   static SPRAT_DEVICE uint32_t from_floats(float low, float high) {
     if constexpr (kIsBf16) {
@@ -44,6 +45,21 @@ struct Pair {
 
   static SPRAT_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
     return bits_as<uint32_t>(__hmul2(native(a), native(b)));
+  }
+
+  static SPRAT_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    return bits_as<uint32_t>(__hfma2(native(a), native(b), native(c)));
+  }
+
+  /// One half in both. The instruction that uses it does this for free.
+  static SPRAT_DEVICE uint32_t both(uint32_t pair, int half) {
+    const Native halves = native(pair);
+    return bits_as<uint32_t>(half == 0 ? Native{halves.x, halves.x} : Native{halves.y, halves.y});
+  }
+
+  /// NaN if either is.
+  static SPRAT_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+    return bits_as<uint32_t>(__hmax2_nan(__habs2(native(a)), __habs2(native(b))));
   }
 
  private:

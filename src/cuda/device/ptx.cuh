@@ -4,11 +4,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <iterator>
 #include <type_traits>
 
 #include "cuda/layout.h"
 
 #define SPRAT_DEVICE __device__ __forceinline__
+/// Opens a scope, and predicates the instruction that follows on operand 0.
+#define SPRAT_IF "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p "
 
 namespace sprat::cuda {
 
@@ -35,24 +39,38 @@ SPRAT_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+/// Each 64 bytes of a kernel's arguments miss the constant cache once. This takes those misses
+/// together, and while the previous kernel still runs.
+template <class Arguments>
+SPRAT_DEVICE void fetch_arguments(const Arguments& arguments) {
+  constexpr int kLineWords = 16;
+  uint32_t words[sizeof(Arguments) / sizeof(uint32_t)];
+  memcpy(words, &arguments, sizeof(words));
+  uint32_t mixed = words[std::size(words) - 1];
+#pragma unroll
+  for (int i = 0; i < std::size(words); i += kLineWords) mixed ^= words[i];
+  if (mixed == 0x9E3779B9) __nanosleep(0);
+}
+
 SPRAT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 /// A predicated store; the compiler would branch around each one and what leads to it.
-template <class Bits>
-SPRAT_DEVICE void store_if(bool condition, std::byte* address, Bits value) {
-#define SPRAT_STORE(type, constraint)                                     \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type \
-               " [%1], %2; }" ::"r"(static_cast<int>(condition)),         \
-               "l"(address), constraint(value)                            \
-               : "memory")
-  if constexpr (sizeof(Bits) == 2) {
-    SPRAT_STORE("b16", "h");
-  } else {
-    SPRAT_STORE("b32", "r");
-  }
-#undef SPRAT_STORE
+SPRAT_DEVICE void store_if(bool condition, std::byte* address, uint16_t value) {
+  asm volatile(SPRAT_IF "st.global.b16 [%1], %2; }" ::"r"(int{condition}), "l"(address), "h"(value)
+               : "memory");
+}
+
+SPRAT_DEVICE void store_if(bool condition, std::byte* address, uint32_t value) {
+  asm volatile(SPRAT_IF "st.global.b32 [%1], %2; }" ::"r"(int{condition}), "l"(address), "r"(value)
+               : "memory");
+}
+
+SPRAT_DEVICE void store_if(bool condition, std::byte* address, uint4 value) {
+  asm volatile(SPRAT_IF "st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{condition}),
+               "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
 }
 
 /// Starts copying 16 bytes to shared memory, past L1.
@@ -61,20 +79,31 @@ SPRAT_DEVICE void copy_async(uint32_t to, const void* from) {
 }
 
 SPRAT_DEVICE void copy_async_if(bool condition, uint32_t to, const void* from) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16; }" ::"r"(
-          static_cast<int>(condition)),
-      "r"(to), "l"(from)
-      : "memory");
+  asm volatile(SPRAT_IF "cp.async.cg.shared.global [%1], [%2], 16; }" ::"r"(int{condition}),
+               "r"(to), "l"(from)
+               : "memory");
 }
 
-/// The same through L1, where other blocks will look. Unless `is_inside`, it writes zeros.
+/// Unless `is_inside`, it writes zeros.
+SPRAT_DEVICE void copy_async_or_zero_if(bool condition, bool is_inside, uint32_t to,
+                                        const void* from) {
+  asm volatile("{ .reg .pred outside; setp.eq.b32 outside, %3, 0;" SPRAT_IF
+               "cp.async.cg.shared.global [%1], [%2], 16, outside; } }" ::"r"(int{condition}),
+               "r"(to), "l"(from), "r"(int{is_inside})
+               : "memory");
+}
+
+/// The same through L1, where other blocks will look.
 SPRAT_DEVICE void copy_input_async(bool condition, bool is_inside, uint32_t to, const void* from) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 16, %3; }" ::
-          "r"(static_cast<int>(condition)),
-      "r"(to), "l"(from), "r"(is_inside ? 16 : 0)
-      : "memory");
+  asm volatile(SPRAT_IF "cp.async.ca.shared.global [%1], [%2], 16, %3; }" ::"r"(int{condition}),
+               "r"(to), "l"(from), "r"(is_inside ? 16 : 0)
+               : "memory");
+}
+
+SPRAT_DEVICE void copy_float_async_if(bool condition, float* to, const float* from) {
+  asm volatile(SPRAT_IF "cp.async.ca.shared.global [%1], [%2], 4; }" ::"r"(int{condition}),
+               "r"(shared_address(to)), "l"(from)
+               : "memory");
 }
 
 SPRAT_DEVICE void prefetch_to_l2(const void* line) {
@@ -90,7 +119,7 @@ SPRAT_DEVICE void wait_for_copies() {
 }
 
 /// Four 8 by 16-byte matrices; lane 8 * i + r gives the address of row r of matrix i.
-SPRAT_DEVICE void load_matrices(uint32_t address, uint32_t (&out)[4]) {
+SPRAT_DEVICE void load_matrices(uint32_t address, uint32_t* out) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(address));

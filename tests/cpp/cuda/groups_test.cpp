@@ -56,8 +56,8 @@ TEST_P(Groupings, EachMatchesTheReference) {
           if (!y) continue;
           ++groupings_run;
           EXPECT_LT(relative_error(y->values(), expected), moe_tolerance(scheme, mode))
-              << text("{}, {}, {} tokens, groups of {} and {}", to_string(scheme), to_string(mode),
-                      tokens, grouping.wide_slots, grouping.narrow_slots);
+              << text("{}, {}, {} tokens, groups of {} by {}", to_string(scheme), to_string(mode),
+                      tokens, grouping.most_slots, grouping.granule);
         }
         EXPECT_GE(groupings_run, 4);
       }
@@ -65,7 +65,7 @@ TEST_P(Groupings, EachMatchesTheReference) {
   }
 }
 
-/// Which group a route lands in, wide or narrow, depends on the other tokens and on timing.
+/// The width of the group that a route lands in depends on the other tokens and on timing.
 TEST_P(Groupings, ATokensBitsDoNotDependOnTheOthersRoutes) {
   constexpr int64_t kTokens = 290;
   constexpr int64_t kKept = 20;
@@ -85,13 +85,13 @@ TEST_P(Groupings, ATokensBitsDoNotDependOnTheOthersRoutes) {
       const auto among_few = run_grouped(layer, x, sparse, grouping, true);
       EXPECT_TRUE(std::ranges::equal(std::span(among_many->bytes).first(x.offset(kKept, 0)),
                                      std::span(among_few->bytes).first(x.offset(kKept, 0))))
-          << text("{}, groups of {} and {}", to_string(scheme), grouping.wide_slots,
-                  grouping.narrow_slots);
+          << text("{}, groups of {} by {}", to_string(scheme), grouping.most_slots,
+                  grouping.granule);
     }
   }
 }
 
-TEST(GroupLists, HoldTheGroupsOfAnyRouting) {
+TEST(GroupList, HoldsTheGroupsOfAnyRouting) {
   Dice dice(3);
   for (int round = 0; round < 2000; ++round) {
     const auto experts = static_cast<int>(dice.roll(1, 300));
@@ -99,15 +99,17 @@ TEST(GroupLists, HoldTheGroupsOfAnyRouting) {
     std::vector<int> counts(dice.roll(1, experts));
     for (int route = 0; route < routes; ++route) ++counts[dice.roll(0, std::ssize(counts) - 1)];
     const cuda::Grouping grouping = cuda::kGroupings[dice.roll(1, std::size(cuda::kGroupings) - 1)];
-    cuda::GroupLists room(grouping, routes, experts);
+    int room = cuda::GroupList(grouping, routes, experts).most;
     for (const int count : counts) {
-      const auto [wide, narrow] = grouping.cut(count);
-      ASSERT_GE(wide * grouping.wide_slots + narrow * grouping.narrow_slots, count);
-      room.wide.most -= wide;
-      room.narrow.most -= narrow;
-      room.slots -= round_up(count, cuda::kSlotAlignment);
+      int left = count;
+      for (int group = 0; group < grouping.groups(count); ++group, --room) {
+        ASSERT_GT(left, 0);
+        ASSERT_LE(grouping.size(count, group), grouping.most_slots);
+        left -= grouping.size(count, group);
+      }
+      ASSERT_LE(left, 0);
     }
-    ASSERT_GE(std::min({room.wide.most, room.narrow.most, room.slots}), 0) << "round " << round;
+    ASSERT_GE(room, 0) << "round " << round;
   }
 }
 

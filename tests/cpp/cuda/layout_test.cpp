@@ -11,7 +11,17 @@ namespace sprat::test {
 namespace {
 
 cuda::PackedImage image_of(const Weight& weight) {
-  return cuda::pack_image(Segment::split({&weight, 1}).front(), {}, openmp_executor());
+  return cuda::pack_image({Segment::split({&weight, 1}).front()});
+}
+
+/// `place` counts the word's nibbles as they lie for an integer code.
+float e2m1_at(uint32_t word, int place) {
+  constexpr int kBits[4][4] = {{6, 7, 8, 15}, {9, 10, 11, 18}, {12, 13, 14, 21}, {3, 4, 0, 1}};
+  int code = 0;
+  for (int i = 0; i < 4; ++i) {
+    code |= static_cast<int>(word >> (kBits[place % 4][i] + place / 4 * 16) % 32 & 1) << i;
+  }
+  return e2m1_to_float(code);
 }
 
 /// The value of a code of a tile, which starts at `codes`.
@@ -22,15 +32,15 @@ float value_at(Code code, const std::byte* codes, int row, int column) {
   const int bits = bits_of(code);
   // Which of the lane's eight codes in this step it is.
   int place = (upper * 2 + row % 2) * 2 + odd;
-  if (bits == 8) place = row % 2 * 4 + odd * 2 + upper;
   if (bits == 4) place = (odd * 2 + upper) * 2 + row % 2;
   const int bit = (column / 16 * 8 + place) * bits;
   const std::byte* at = codes + (bit / 128 * 32 + lane) * 16 + bit % 128 / 8;
+  if (bits == 8) at = codes + row % 2 * 1024 + column / 16 * 128 + lane * 4 + odd * 2 + upper;
   const auto byte = static_cast<uint8_t>(*at);
   const uint8_t nibble = byte >> (bit % 8) & 15;
   switch (code) {
     case Code::Int4: return nibble;
-    case Code::E2M1: return e2m1_to_float(nibble >> 1 | (nibble & 1) << 3);
+    case Code::E2M1: return e2m1_at(load_unaligned<uint32_t>(at - place / 2), place);
     case Code::Int8: return static_cast<float>(static_cast<int8_t>(byte) + 128);
     case Code::E4M3: return e4m3_to_float(byte);
     case Code::BF16: return bf16_to_float(load_unaligned<uint16_t>(at));
@@ -45,8 +55,9 @@ float scale_at(const cuda::PackedShape& shape, const std::byte* factors, int slo
   if (shape.tile.scale_bytes == 4) return load_unaligned<float>(at);
   if (shape.tile.scale_bytes == 2) return f16_to_float(load_unaligned<uint16_t>(at));
   const auto byte = static_cast<uint8_t>(*at);
-  return shape.format().narrow_scale_type() == DType::E4M3 ? f16_to_float(byte << 7)
-                                                           : bf16_to_float(byte << 7);
+  return shape.format().narrow_scale_type() == cuda::ScaleType::E5M3
+             ? f16_to_float(byte << 7) / 0x1p14F
+             : bf16_to_float(byte << 7);
 }
 
 float weight_at(const cuda::PackedImage& image, int row, int packed_column) {
@@ -58,7 +69,8 @@ float weight_at(const cuda::PackedImage& image, int row, int packed_column) {
       image.data.get() +
       (row / 64 * shape.chunks + packed_column / format.chunk_columns()) * 4 * shape.tile.bytes;
   const std::byte* factors = share + 4 * format.code_bytes() + tile * shape.tile.factor_bytes;
-  const int slot = (column >> shape.tile.run_shift) * 16 + row % 16;
+  const int runs = format.chunk_columns() >> shape.tile.run_shift;
+  const int slot = (row % 16 / 2 * runs + (column >> shape.tile.run_shift)) * 2 + row % 2;
   const int zero = shape.tile.has_zeros()
                        ? static_cast<int>(factors[shape.tile.zeros_offset + slot])
                        : midpoint(format.code);

@@ -26,10 +26,10 @@ void check_candidates(const Weight& weight, const Matrix& x, Activations mode,
   const auto& segment = dynamic_cast<const cuda::GpuSegment&>(*packed);
   const std::vector<double> expected = reference::linear(weight, x.view(), mode, bias);
   for (const cuda::Kernel& kernel : segment.planner().kernels().matrix_kernels()) {
-    if (!kernel.is_grouped) loaded.insert(kernel.function);
+    if (kernel.duty == cuda::Duty::Linear) loaded.insert(kernel.function);
   }
   const cuda::InputPath path = segment.path(x.rows, x.dtype);
-  const auto check = [&](cuda::Tiling /*tiling*/, const cuda::Plan& plan) {
+  const auto check = [&](const cuda::Plan& plan) {
     seen.insert(plan.kernel->function);
     const Matrix y = run_guarded(Device::cuda(), x, weight.rows(), segment.workspace_bytes(x.rows),
                                  [&](const auto& input, const auto& output, auto workspace) {

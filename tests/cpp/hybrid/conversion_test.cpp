@@ -37,7 +37,7 @@ void expect_both_directions_exact(const Expert& expert, const Expert& other) {
       other_record.format == record.format ? slot_of(other_record, other) : slot;
   for (int image = 0; image < std::ssize(record.format.shapes); ++image) {
     const cuda::PackedImage packed =
-        cuda::image_source(expert, is_interleaved, image).pack(openmp_executor());
+        cuda::pack_image(cuda::image_source(expert, is_interleaved, image));
     ASSERT_TRUE(packed.shape == record.format.shapes[image]);
     std::vector converted(packed.shape.bytes, std::byte{Matrix::kPoison});
     hybrid::Conversion job = record.format.conversion(image);

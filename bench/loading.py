@@ -115,7 +115,7 @@ def main() -> None:
             if options.profile:
                 profile = cProfile.Profile()
                 profile.runcall(load, folder)
-                pstats.Stats(profile).sort_stats("tottime").print_stats(12)
+                pstats.Stats(profile).sort_stats("tottime").print_stats(8)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "core/arithmetic.h"
 #include "core/text.h"
 
 namespace sprat::python {
@@ -172,7 +173,13 @@ void bind_tensor(nb::module_& module) {
                    self.nbytes());
             }
             const Unlocked unlocked;
-            std::copy_n(self.data, bytes.size(), bytes.data());
+            // Most of the time goes to page faults, which threads take side by side.
+            constexpr int64_t kTaskBytes = 8 << 20;
+            openmp_executor().run(ceil_div(self.nbytes(), kTaskBytes), [&](int64_t task) {
+              const int64_t first = task * kTaskBytes;
+              std::copy_n(self.data + first, std::min(kTaskBytes, self.nbytes() - first),
+                          bytes.data() + first);
+            });
           },
           "out"_a);
 }

@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -61,6 +61,8 @@ def temporary(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Memory that returns to the system. Freed between packed layers, malloc's would stay."""
     with _allocating(shape, dtype):
         pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A kernel may lack huge pages, which only save time.
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 

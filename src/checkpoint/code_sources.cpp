@@ -153,20 +153,26 @@ class TransposedCodes final : public CodeSource {
 
 class InterleavedNibbleCodes final : public CodeSource {
  public:
-  explicit InterleavedNibbleCodes(Tensor matrix) : matrix_(std::move(matrix)) {}
+  explicit InterleavedNibbleCodes(Tensor words) : bytes_(std::move(words)) {
+    bytes_.dtype = DType::U8;
+    bytes_.shape[1] *= kWordBytes;
+  }
 
   void read(Range rows, Range columns, uint8_t* out, int64_t out_stride) const override {
-    Tile tile(matrix_);
-    Octet octet;
+    using Tile = TileTransposer<uint8_t>;
+    constexpr int kRowOfLowNibble[] = {0, 4, 1, 5};
+    const Range all_bytes{rows.begin / 8 * kWordBytes, ceil_div(rows.end, 8) * kWordBytes};
+    Tile tile(bytes_);
     for_each_part(columns, Tile::kLineLength, [&](Range part) {
-      for_each_part({rows.begin / 8, ceil_div(rows.end, 8)}, Tile::kLines, [&](Range words) {
-        tile.load(part, words);
-        for (int64_t word = words.begin; word < words.end; ++word) {
-          split(tile.line(word - words.begin), part.size(), octet);
-          const int64_t end = std::min(8 * word + 8, rows.end);
-          for (int64_t row = std::max(8 * word, rows.begin); row < end; ++row) {
-            std::memcpy(out + (row - rows.begin) * out_stride + (part.begin - columns.begin),
-                        octet[row % 8].data(), part.size());
+      for_each_part(all_bytes, Tile::kLines, [&](Range bytes) {
+        tile.load(part, bytes);
+        for (int64_t byte = bytes.begin; byte < bytes.end; ++byte) {
+          for (const int half : {0, 1}) {
+            const int64_t row =
+                byte / kWordBytes * 8 + kRowOfLowNibble[byte % kWordBytes] + 2 * half;
+            if (row < rows.begin || row >= rows.end) continue;
+            take_nibbles(tile.line(byte - bytes.begin), part.size(), half == 1,
+                         out + (row - rows.begin) * out_stride + (part.begin - columns.begin));
           }
         }
       });
@@ -174,21 +180,18 @@ class InterleavedNibbleCodes final : public CodeSource {
   }
 
  private:
-  using Tile = TileTransposer<uint32_t>;
-  using Octet = std::array<std::array<uint8_t, Tile::kLineLength>, 8>;
+  static constexpr int64_t kWordBytes = 4;
 
-  /// Deals the nibbles of `count` words to their eight rows, in a form that vectorizes.
-  static void split(const uint8_t* __restrict words, int64_t count, Octet& __restrict rows) {
-    constexpr int kRowOfLowNibble[] = {0, 4, 1, 5};
-    for (int64_t i = 0; i < count; ++i) {
-      for (int byte = 0; byte < 4; ++byte) {
-        rows[kRowOfLowNibble[byte]][i] = words[4 * i + byte] & 15;
-        rows[kRowOfLowNibble[byte] + 2][i] = words[4 * i + byte] >> 4;
-      }
+  static void take_nibbles(const uint8_t* __restrict bytes, int64_t count, bool is_high,
+                           uint8_t* __restrict out) {
+    if (!is_high) {
+      for (int64_t i = 0; i < count; ++i) out[i] = bytes[i] & 15;
+    } else {
+      for (int64_t i = 0; i < count; ++i) out[i] = bytes[i] >> 4;
     }
   }
 
-  Tensor matrix_;
+  Tensor bytes_;
 };
 
 class AlternateRows final : public CodeSource {

@@ -36,9 +36,12 @@ void to_floats(const void* source, DType dtype, int64_t count, float* out, int64
     using Stored = decltype(narrow(0));
     constexpr int64_t kBytes = sizeof(Stored);
     const auto* bytes = static_cast<const std::byte*>(source);
-    for (int64_t i = 0; i < count; ++i) {
-      out[i] = widen(load_unaligned<Stored>(bytes + i * stride * kBytes));
-    }
+    const auto convert = [&](auto step) {
+      for (int64_t i = 0; i < count; ++i) out[i] = widen(load_unaligned<Stored>(bytes + i * step));
+    };
+    // Only a constant step vectorizes.
+    if (stride == 1) return convert(std::integral_constant<int64_t, kBytes>{});
+    convert(stride * kBytes);
   });
 }
 

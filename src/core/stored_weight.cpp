@@ -17,6 +17,13 @@ constexpr int64_t kRowsPerRead = 64;
 
 bool is_finite(float value) { return std::abs(value) <= std::numeric_limits<float>::max(); }
 
+/// Without an early exit, so that it vectorizes.
+bool all_finite(std::span<const float> values) {
+  int others = 0;
+  for (const float value : values) others |= is_finite(value) ? 0 : 1;
+  return others == 0;
+}
+
 /// How many blocks of `size` cover an axis, where 0 is the whole axis. Any size is safe.
 int64_t block_count(int64_t extent, int64_t size) {
   return size == 0 || size >= extent ? 1 : ceil_div(extent, size);
@@ -65,7 +72,8 @@ void check_scales(const StoredWeight& weight) {
     const int64_t first = grid.offset + outer * (by_block ? grid.block_stride : grid.group_stride);
     to_floats(grid.tensor.data + first * size_of(dtype), dtype, std::ssize(line), line.data(),
               by_block ? grid.group_stride : grid.block_stride);
-    if (const auto bad = std::ranges::find_if_not(line, is_finite); bad != line.end()) {
+    if (!all_finite(line)) {
+      const auto bad = std::ranges::find_if_not(line, is_finite);
       const int64_t inner = bad - line.begin();
       fail("{}: the scale of row {}, group {} is {}, needed a finite value", name,
            (by_block ? outer : inner) * block_rows, by_block ? inner : outer, *bad);
@@ -167,7 +175,7 @@ StoredWeight validated(StoredWeight weight) {
     scheme.scale_type = weight.scales.tensor.dtype;
   }
   scheme.act_order = has_act_order(weight);
-  if (!scheme.act_order) weight.column_groups = {};
+  if (!scheme.act_order) weight.column_groups = std::vector<int32_t>();  // `{}` keeps its memory.
   scheme.zero_points = has_zero_points(weight);
   if (!scheme.zero_points) weight.zeros = nullptr;
   return weight;

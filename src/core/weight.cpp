@@ -163,6 +163,16 @@ void Weight::read_scales(Range rows, Range groups, float* out) const {
     return;
   }
   const ScaleGrid& grid = stored_->scales;
+  if (scheme().block_rows == 1 && grid.block_stride == 1 && rows.size() > 1) {  // By group.
+    std::vector<float> line(rows.size());
+    for (int64_t group = groups.begin; group < groups.end; ++group, ++out) {
+      const int64_t first = grid.offset + rows_.begin + rows.begin + group * grid.group_stride;
+      to_floats(grid.tensor.data + first * size_of(grid.tensor.dtype), grid.tensor.dtype,
+                rows.size(), line.data());
+      for (int64_t row = 0; row < rows.size(); ++row) out[row * groups.size()] = line[row];
+    }
+    return;
+  }
   for (int64_t row = rows.begin; row < rows.end; ++row, out += groups.size()) {
     const int64_t block = scheme().block_rows == 0 ? 0 : (rows_.begin + row) / scheme().block_rows;
     const int64_t first =

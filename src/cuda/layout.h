@@ -74,7 +74,7 @@ struct Format {
   }
 
   /// A row's scales are divided by a power of two, which brings the largest below twice 2^this. It
-  /// is as high as fp16 weights allow, which leaves the most room for the row's smaller scales.
+  /// is as high as fp16 weights and factors allow, to leave room for the row's smaller scales.
   constexpr int top_exponent() const {
     if (is_integer(code)) return 7;
     if (code == Code::E4M3) return 6;

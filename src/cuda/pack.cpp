@@ -16,13 +16,28 @@ using Bytes = uint8_t __attribute__((vector_size(16)));
 /// One word for each of the four lanes of a row pair.
 using Words = uint32_t __attribute__((vector_size(16)));
 
+using Halves = uint64_t __attribute__((vector_size(16)));
+
 constexpr int kLanesPerPair = kWarpLanes / kTileRowPairs;
+
+// Every shuffle here zips two vectors, which is one instruction on any CPU. Others would be done a
+// byte at a time.
 
 /// A step of one row, as the bytes (2t, 2t+8, 2t+1, 2t+9) for each lane t.
 Words step_bytes(const uint8_t* codes) {
-  const auto v = load_unaligned<Bytes>(codes);
+  const auto low = bits_as<Bytes>(Halves{load_unaligned<uint64_t>(codes), 0});
+  const auto high = bits_as<Bytes>(Halves{load_unaligned<uint64_t>(codes + sizeof(uint64_t)), 0});
   return bits_as<Words>(
-      __builtin_shufflevector(v, v, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+      __builtin_shufflevector(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+}
+
+/// Two rounds of this transpose four vectors.
+void zip(Words (&words)[kPieceWords]) {
+  const auto [a, b, c, d] = words;
+  words[0] = __builtin_shufflevector(a, c, 0, 4, 1, 5);
+  words[1] = __builtin_shufflevector(a, c, 2, 6, 3, 7);
+  words[2] = __builtin_shufflevector(b, d, 0, 4, 1, 5);
+  words[3] = __builtin_shufflevector(b, d, 2, 6, 3, 7);
 }
 
 /// Word `index` of a row pair's lanes. `rows` point at the start of the chunk.
@@ -49,15 +64,14 @@ void pack_codes(const uint8_t* codes, int64_t row_bytes, std::byte* tile) {
   for (int64_t pair = 0; pair < kTileRowPairs; ++pair) {
     const std::array rows{codes + 2 * pair * row_bytes, codes + (2 * pair + 1) * row_bytes};
     for (int64_t piece = 0; piece < kPieces; ++piece) {
-      std::array<Words, kPieceWords> words{};
+      Words words[kPieceWords];
       for (int i = 0; i < kPieceWords; ++i) {
         words[i] = lane_words<kCode>(rows, piece * kPieceWords + i);
       }
-      for (int t = 0; t < kLanesPerPair; ++t) {
-        const Words lane_piece{words[0][t], words[1][t], words[2][t], words[3][t]};
-        std::memcpy(tile + (piece * kWarpLanes + pair * kLanesPerPair + t) * kPieceBytes,
-                    &lane_piece, kPieceBytes);
-      }
+      zip(words);
+      zip(words);
+      std::memcpy(tile + (piece * kWarpLanes + pair * kLanesPerPair) * kPieceBytes, words,
+                  sizeof(words));
     }
   }
 }
@@ -83,6 +97,48 @@ auto code_packer(Code code) {
     case Code::E4M3: return pack_bytes<Code::E4M3>;
     case Code::F32: return pack_codes<Code::F32>;
     default: return pack_codes<Code::F16>;
+  }
+}
+
+/// Returns whether all are exact. With the type a constant, the loop vectorizes.
+template <ScaleType kType>
+bool store_scales(std::span<const float> scales, std::byte* __restrict out) {
+  int inexact = 0;
+  for (size_t i = 0; i < scales.size(); ++i) {
+    inexact |= store_scale(scales[i], kType, out + i * size_of(kType)) ? 0 : 1;
+  }
+  return inexact == 0;
+}
+
+bool store_scales(std::span<const float> scales, ScaleType type, std::vector<std::byte>& out) {
+  out.resize(scales.size() * size_of(type));
+  switch (type) {
+    case ScaleType::F16: return store_scales<ScaleType::F16>(scales, out.data());
+    case ScaleType::E5M3: return store_scales<ScaleType::E5M3>(scales, out.data());
+    case ScaleType::E8M0: return store_scales<ScaleType::E8M0>(scales, out.data());
+    default: return store_scales<ScaleType::F32>(scales, out.data());
+  }
+}
+
+/// Deals a panel's scales or zero points, as [row][run], to their places in its shares.
+template <int kBytes>
+void deal_factors(const PackedShape& shape, const void* values, std::byte* first_factors) {
+  const Format format = shape.format();
+  const TileLayout layout = shape.tile;
+  const int64_t chunks = shape.chunks;
+  const int64_t chunk_bytes = int64_t{format.chunk_columns() >> layout.run_shift} * kBytes;
+  for (int row = 0; row < kPanelRows; row += 2) {
+    const std::byte* even = static_cast<const std::byte*>(values) + row * chunks * chunk_bytes;
+    const std::byte* odd = even + chunks * chunk_bytes;
+    std::byte* out = first_factors + row / kTileRows * layout.factor_bytes +
+                     layout.factor_index(format, row % kTileRows, 0) * kBytes;
+    for (int64_t at = 0; at < chunk_bytes; at += kBytes) {
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        std::byte* pair = out + chunk * kPanelTiles * layout.bytes + 2 * at;
+        std::memcpy(pair, even + chunk * chunk_bytes + at, kBytes);
+        std::memcpy(pair + kBytes, odd + chunk * chunk_bytes + at, kBytes);
+      }
+    }
   }
 }
 
@@ -216,17 +272,16 @@ std::array<int8_t, kPanelRows> Packer::scan_panel(int panel, Scratch& scratch) {
   for (int row = 0; row < kPanelRows; ++row) {
     exponents.at(row) = static_cast<int8_t>(normalize_row(scratch.band, row));
   }
-  const auto is_exact = [type = scale_type()](float scale) {
-    std::array<std::byte, sizeof(float)> stored{};
-    return store_scale(scale, type, stored.data());
-  };
-  if (shape_.tile.scale_bytes != 0 && !std::ranges::all_of(scratch.band.scales, is_exact))
+  if (shape_.tile.scale_bytes != 0 &&
+      !store_scales(scratch.band.scales, scale_type(), scratch.stored_scales)) {
     widen_scales();
+  }
   return exponents;
 }
 
 void Packer::read_panel(decltype(&Segment::read) read, int64_t panel, Scratch& scratch) const {
-  auto& [band, half] = scratch;
+  Band& band = scratch.band;
+  Band& half = scratch.half;
   const int64_t first = panel * kPanelRows;
   if (halves_.empty()) return (source_.segment.*read)({first, first + kPanelRows}, plan_, band);
   for (const int64_t side : {0, 1}) {
@@ -265,25 +320,18 @@ void Packer::pack_row_terms(int64_t first_row, Band& band, std::byte* out) const
   std::memcpy(out, terms.data(), sizeof(terms));
 }
 
-/// `first` is the place in the band of the tile's first row and run.
-bool Packer::pack_factors(const Band& band, int64_t first, std::byte* factors) const {
+bool Packer::pack_factors(Scratch& scratch, std::byte* tiles) const {
   const TileLayout layout = shape_.tile;
-  const Format format = shape_.format();
-  const ScaleType type = scale_type();
-  const int64_t runs = plan_.runs();
-  bool exact = true;
-  for (int row = 0; row < kTileRows && layout.factor_bytes != 0; ++row) {
-    int64_t source = first + row * runs;
-    for (int column = 0; column < format.chunk_columns(); column += 1 << layout.run_shift) {
-      const int index = layout.factor_index(format, row, column);
-      if (layout.scale_bytes != 0) {
-        exact &= store_scale(band.scales[source], type, factors + index * layout.scale_bytes);
-      }
-      if (layout.has_zeros()) factors[layout.zeros_offset + index] = std::byte{band.zeros[source]};
-      ++source;
-    }
-  }
-  return exact;
+  std::byte* factors = tiles + kPanelTiles * shape_.format().code_bytes();
+  if (layout.has_zeros())
+    deal_factors<1>(shape_, scratch.band.zeros.data(), factors + layout.zeros_offset);
+  if (layout.scale_bytes == 0) return true;
+  const bool is_exact = store_scales(scratch.band.scales, scale_type(), scratch.stored_scales);
+  const auto deal = layout.scale_bytes == 1   ? deal_factors<1>
+                    : layout.scale_bytes == 2 ? deal_factors<2>
+                                              : deal_factors<4>;
+  deal(shape_, scratch.stored_scales.data(), factors);
+  return is_exact;
 }
 
 bool Packer::pack_panel(int panel, std::byte* tiles, std::byte* row_terms, Scratch& scratch) const {
@@ -293,36 +341,18 @@ bool Packer::pack_panel(int panel, std::byte* tiles, std::byte* row_terms, Scrat
   const Format format = shape_.format();
   const TileLayout layout = shape_.tile;
   const int64_t chunks = shape_.chunks;
-  const int64_t runs = plan_.runs();
   const int64_t chunk_bytes = format.chunk_columns() * unpacked_bytes(format.code);
   const int64_t code_bytes = format.code_bytes();
   const auto pack_tile_codes = code_packer(format.code);
-  bool exact = true;
   for (int64_t tile = 0; tile < kPanelTiles; ++tile) {
     const int64_t row = tile * kTileRows;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       std::byte* share = tiles + chunk * kPanelTiles * layout.bytes;
       pack_tile_codes(&band.codes[(row * chunks + chunk) * chunk_bytes], chunks * chunk_bytes,
                       share + tile * code_bytes);
-      exact &= pack_factors(band, row * runs + (chunk * format.chunk_columns() >> layout.run_shift),
-                            share + kPanelTiles * code_bytes + tile * layout.factor_bytes);
     }
   }
-  return exact;
-}
-
-PackedImage pack_image(ImageSource source) {
-  Packer packer(std::move(source));
-  const Outline outline = packer.outline();
-  const PackedShape& shape = outline.shape;
-  PackedImage image{shape, std::make_unique_for_overwrite<std::byte[]>(shape.bytes)};
-  Packer::Scratch scratch;
-  for (int panel = 0; panel < shape.panels; ++panel) {
-    packer.pack_panel(panel, &image.data[panel * shape.panel_bytes()],
-                      &image.data[shape.row_terms_offset + panel * kPanelTermsBytes], scratch);
-  }
-  std::ranges::copy(outline.input_sections, image.data.get() + shape.inputs_offset());
-  return image;
+  return pack_factors(scratch, tiles);
 }
 
 }  // namespace sprat::cuda

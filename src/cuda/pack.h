@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstddef>
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -75,6 +74,7 @@ class Packer {
   struct Scratch {
     Band band;
     Band half;
+    std::vector<std::byte> stored_scales;
   };
 
   /// Scales are narrow unless the first panel needs them wide, which nearly always settles it.
@@ -104,7 +104,7 @@ class Packer {
   void read_panel(decltype(&Segment::read) read, int64_t panel, Scratch& scratch) const;
   int normalize_row(Band& band, int64_t row) const;
   void pack_row_terms(int64_t first_row, Band& band, std::byte* out) const;
-  bool pack_factors(const Band& band, int64_t first, std::byte* factors) const;
+  bool pack_factors(Scratch& scratch, std::byte* tiles) const;
 
   ImageSource source_;
   std::vector<Segment> halves_;  ///< Empty in natural order.
@@ -112,13 +112,5 @@ class Packer {
   PackedShape shape_;
   bool has_wide_scales_ = false;
 };
-
-/// A whole image in host memory, made on one thread.
-struct PackedImage {
-  PackedShape shape;
-  std::unique_ptr<std::byte[]> data;
-};
-
-PackedImage pack_image(ImageSource source);
 
 }  // namespace sprat::cuda

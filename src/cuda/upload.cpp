@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -13,22 +14,36 @@ namespace {
 /// Has dozens of panels for each thread, and is copied in under a millisecond.
 constexpr size_t kStagingBytes = 32 << 20;
 
-/// Pinning takes longer than packing a layer, so the process keeps one buffer.
+/// The current GPU's pinned buffer, for as long as this lives. Pinning takes longer than packing a
+/// layer, so the process keeps it.
 class Staging {
  public:
-  explicit Staging(size_t bytes) : lock_(mutex_) {
-    if (bytes <= buffer_.size()) return;
-    cudaFreeHost(std::exchange(buffer_, {}).data());
+  explicit Staging(size_t bytes) : kept_(of_current_gpu()), lock_(kept_.mutex) {
+    if (bytes <= kept_.buffer.size()) return;
+    cudaFreeHost(std::exchange(kept_.buffer, {}).data());
     void* data = nullptr;
-    check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable), "pin memory to upload weights");
-    buffer_ = {static_cast<std::byte*>(data), bytes};
+    check(cudaMallocHost(&data, bytes), "pin memory to upload weights");
+    kept_.buffer = {static_cast<std::byte*>(data), bytes};
   }
 
-  static std::span<std::byte> buffer() { return buffer_; }
+  std::span<std::byte> buffer() const { return kept_.buffer; }
 
  private:
-  static inline std::mutex mutex_;
-  static inline std::span<std::byte> buffer_;
+  struct Kept {
+    std::mutex mutex;
+    std::span<std::byte> buffer;
+  };
+
+  static Kept& of_current_gpu() {
+    static std::mutex mutex;
+    static std::map<int, Kept> of_gpu;
+    int device = 0;
+    check(cudaGetDevice(&device), "select the GPU");
+    const std::scoped_lock lock(mutex);
+    return of_gpu[device];
+  }
+
+  Kept& kept_;
   std::scoped_lock<std::mutex> lock_;
 };
 
@@ -46,8 +61,9 @@ size_t staged_bytes(const PackedShape& shape) { return shape.panel_bytes() + kPa
 /// What one filling of the buffer holds.
 class Batch {
  public:
-  Batch(std::span<const Upload> uploads, const PackContext& context)
+  Batch(std::span<const Upload> uploads, std::span<std::byte> buffer, const PackContext& context)
       : uploads_(uploads),
+        buffer_(buffer),
         context_(context),
         scratch_(context.executor->concurrency()),
         is_inexact_(uploads.size()) {}
@@ -68,6 +84,7 @@ class Batch {
 
   void send() {
     pack();
+    std::vector<std::vector<std::byte>> sections;  // Kept until they have been copied.
     for (const Stretch& stretch : stretches_) {
       const auto [packer, image] = uploads_[stretch.upload];
       const PackedShape& shape = packer->shape();
@@ -76,14 +93,13 @@ class Batch {
       copy(image + shape.row_terms_offset + stretch.first_panel * kPanelTermsBytes,
            stretch.row_terms, stretch.panels * kPanelTermsBytes);
       if (stretch.first_panel != 0 || shape.bytes == shape.inputs_offset()) continue;
-      // A copy from pageable memory has read its source when it returns.
-      copy(image + shape.inputs_offset(), packer->input_sections().data(),
+      copy(image + shape.inputs_offset(), sections.emplace_back(packer->input_sections()).data(),
            shape.bytes - shape.inputs_offset());
     }
     // Kernels read weights before they wait for earlier work, so none may still be writing them.
     check(cudaStreamSynchronize(stream()), "upload a weight");
     stretches_.clear();
-    free_ = Staging::buffer();
+    free_ = buffer_;
   }
 
   bool is_inexact(size_t upload) const { return is_inexact_[upload]; }
@@ -115,11 +131,12 @@ class Batch {
   }
 
   std::span<const Upload> uploads_;
+  std::span<std::byte> buffer_;
   const PackContext& context_;
   std::vector<Packer::Scratch> scratch_;
   std::vector<std::atomic<bool>> is_inexact_;
   std::vector<Stretch> stretches_;
-  std::span<std::byte> free_ = Staging::buffer();
+  std::span<std::byte> free_ = buffer_;
 };
 
 }  // namespace
@@ -129,7 +146,7 @@ std::vector<size_t> upload(std::span<const Upload> uploads, const PackContext& c
   for (const Upload& upload : uploads)
     bytes = std::max(bytes, staged_bytes(upload.packer->shape()));
   const Staging staging(bytes);
-  Batch batch(uploads, context);
+  Batch batch(uploads, staging.buffer(), context);
   for (size_t index = 0; index < uploads.size(); ++index) batch.add(index);
   batch.send();
   std::vector<size_t> inexact;

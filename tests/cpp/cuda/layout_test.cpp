@@ -4,14 +4,15 @@
 
 #include "core/text.h"
 #include "cuda/pack.h"
+#include "support/gpu_image.h"
 #include "support/schemes.h"
 #include "support/weights.h"
 
 namespace sprat::test {
 namespace {
 
-cuda::PackedImage image_of(const Weight& weight) {
-  return cuda::pack_image({Segment::split({&weight, 1}).front()});
+PackedImage image_of(const Weight& weight) {
+  return pack_image({Segment::split({&weight, 1}).front()});
 }
 
 /// `place` counts the word's nibbles as they lie for an integer code.
@@ -60,7 +61,7 @@ float scale_at(const cuda::PackedShape& shape, const std::byte* factors, int slo
              : bf16_to_float(byte << 7);
 }
 
-float weight_at(const cuda::PackedImage& image, int row, int packed_column) {
+float weight_at(const PackedImage& image, int row, int packed_column) {
   const cuda::PackedShape& shape = image.shape;
   const cuda::Format format = shape.format();
   const int column = packed_column % format.chunk_columns();
@@ -81,7 +82,7 @@ float weight_at(const cuda::PackedImage& image, int row, int packed_column) {
 }
 
 void expect_lossless(const Weight& weight) {
-  const cuda::PackedImage image = image_of(weight);
+  const PackedImage image = image_of(weight);
   const std::vector<float> dense = weight.dequantize();
   const size_t sources = image.shape.source_columns_offset;
   int64_t columns_seen = 0;

@@ -6,6 +6,7 @@
 #include "hybrid/expert_record.h"
 #include "hybrid/share_converter.h"
 #include "hybrid/support.h"
+#include "support/gpu_image.h"
 
 namespace sprat::test {
 namespace {
@@ -36,8 +37,7 @@ void expect_both_directions_exact(const Expert& expert, const Expert& other) {
   std::vector<std::byte> restored =
       other_record.format == record.format ? slot_of(other_record, other) : slot;
   for (int image = 0; image < std::ssize(record.format.shapes); ++image) {
-    const cuda::PackedImage packed =
-        cuda::pack_image(cuda::image_source(expert, is_interleaved, image));
+    const PackedImage packed = pack_image(cuda::image_source(expert, is_interleaved, image));
     ASSERT_TRUE(packed.shape == record.format.shapes[image]);
     std::vector converted(packed.shape.bytes, std::byte{Matrix::kPoison});
     hybrid::Conversion job = record.format.conversion(image);

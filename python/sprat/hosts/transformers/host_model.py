@@ -1,5 +1,6 @@
 """Has transformers build the model around the layers that sprat packs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from logging import ERROR
@@ -13,14 +14,23 @@ from transformers.utils import logging
 from sprat.checkpoint import Checkpoint
 from sprat.errors import Error, explained
 from sprat.hosts.transformers.plan import Plan
+from sprat.tensors import copy_of, empty, temporary
+
+#: Elements of a tensor, such as an embedding, that is worth pages of its own.
+_LARGE = 1 << 24
 
 
 def load_host_model(
-    skeleton: PreTrainedModel, checkpoint: Checkpoint, plan: Plan, configs: Path
+    skeleton: PreTrainedModel,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    configs: Path,
+    device: torch.device,
 ) -> PreTrainedModel:
     """The model on the CPU, with norms, embeddings and biases, and stand-ins for the matrices.
 
     A stand-in is one element, expanded. transformers renames, ties and counts it like any tensor.
+    `device` is where the model will go.
     """
     tensors: dict[str, Any] = {
         name: torch.zeros((), dtype=dtype, device="cpu").expand(shape)
@@ -31,7 +41,9 @@ def load_host_model(
         f"{module}.weight": checkpoint.weight(module).as_applied() for module in plan.host_matrices
     }
     for name in plan.host_tensors:
-        tensors[name] = checkpoint.tensor(name)
+        stored = checkpoint.native.tensor(name)
+        is_temporary = device.type != "cpu" and math.prod(stored.shape) > _LARGE
+        tensors[name] = copy_of(stored, temporary if is_temporary else empty)
         checkpoint.native.release_pages()
 
     architecture: Any = type(skeleton)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from sprat import _core, devices
 from sprat.checkpoint import Checkpoint
 from sprat.errors import Error
+from sprat.experts import StoredExperts
 from sprat.hosts.policy import reason_to_keep
 from sprat.hosts.transformers import fp8_cache, routers
 from sprat.hosts.transformers.expert_plan import ExpertLayer, check_experts
@@ -23,6 +24,7 @@ from sprat.hosts.transformers.weights import experts_of, size_of, weight_of
 from sprat.hub import ModelFiles
 from sprat.linear import Linear
 from sprat.moe import Moe
+from sprat.weight import Weight
 
 _log = logging.getLogger("sprat")
 
@@ -94,8 +96,10 @@ class Loader:
         checkpoint = Checkpoint(self.files.fetch_weights())
         self._check_not_rounded_twice(checkpoint.dialect)  # Only its tensors may show a format.
         plan = Plan(self.skeleton, self._experts, checkpoint)
-        self._check_quantized(checkpoint, plan)
-        model = load_host_model(self.skeleton, checkpoint, plan, self.files.host_folder)
+        quantized, experts = self._read_checked(checkpoint, plan)
+        model = load_host_model(
+            self.skeleton, checkpoint, plan, self.files.host_folder, self.device
+        )
         if self._has_fp8_cache:
             fp8_cache.install(model, fp8_cache.read_scales(self.skeleton, checkpoint, plan.names))
 
@@ -112,11 +116,12 @@ class Loader:
             if progress:
                 progress(done, total)
             if isinstance(layer, Layer):
-                report = self._replace_linear(model, checkpoint, layer)
+                weight = quantized.pop(layer.path, None)
+                report = self._replace_linear(model, checkpoint, layer, weight)
             else:
                 if self.hybrid.needs_budget:
-                    self._fit_experts(model, checkpoint, plan)
-                report = self._replace_experts(model, checkpoint, layer)
+                    self._fit_experts(model, checkpoint, plan, experts)
+                report = self._replace_experts(model, checkpoint, layer, experts.pop(layer.path))
             reports[layer.path] = report
             _log.info("%s: %s (%s)", layer.path, *report)
             checkpoint.native.release_pages()
@@ -136,13 +141,18 @@ class Loader:
                 "rounded twice; load it without quantize"
             )
 
-    def _check_quantized(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        """Finds bad shapes and scales before any code is read."""
-        codes = {self._code}
+    def _read_checked(
+        self, checkpoint: Checkpoint, plan: Plan
+    ) -> tuple[dict[str, Weight], dict[str, StoredExperts]]:
+        """Finds bad shapes and scales before any code is read.
+
+        Returns the quantized linear layers' weights and the experts, by their layers' paths.
+        """
+        codes, weights, of_layer = {self._code}, {}, {}
         for layer in plan.layers.values():
             if layer.quantized is None:
                 continue
-            weight = checkpoint.weight(layer.quantized)
+            weight = weights[layer.path] = checkpoint.weight(layer.quantized)
             if weight.shape != layer.shape:
                 raise Error(
                     f"{layer.quantized}: found the shape {list(weight.shape)}, "
@@ -151,7 +161,7 @@ class Loader:
             codes.add(weight.native.code)
             checkpoint.native.release_pages()
         for experts in plan.expert_layers:
-            stored = checkpoint.experts(experts.prefix)
+            stored = of_layer[experts.path] = checkpoint.experts(experts.prefix)
             check_experts(experts, stored, plan.names)
             codes.update(weight.native.code for weight in stored["up"] + stored["down"])
             checkpoint.native.release_pages()
@@ -161,9 +171,10 @@ class Loader:
                 "with 16-bit activations (weight-only)",
                 self.device,
             )
+        return weights, of_layer
 
     def _replace_linear(
-        self, model: PreTrainedModel, checkpoint: Checkpoint, layer: Layer
+        self, model: PreTrainedModel, checkpoint: Checkpoint, layer: Layer, quantized: Weight | None
     ) -> LayerReport:
         module = model.get_submodule(layer.path)
         matrix = module.get_parameter("weight")
@@ -172,7 +183,7 @@ class Loader:
             kept = self._reason_to_keep(layer)
             reason, scheme = kept or "quantized at load", None if kept else self._scheme
 
-        weight = weight_of(layer, matrix, checkpoint, scheme)
+        weight = weight_of(layer, matrix, checkpoint, scheme) if quantized is None else quantized
         bias = dict(module.named_parameters()).get("bias")
         packed = Linear(weight, bias, self.device, self._activations).to(matrix.dtype)
         model.set_submodule(layer.path, packed.eval())
@@ -185,18 +196,28 @@ class Loader:
         hidden = getattr(self.skeleton.config.get_text_config(), "hidden_size", None)
         return reason_to_keep(layer.path, layer.shape, hidden)
 
-    def _fit_experts(self, model: PreTrainedModel, checkpoint: Checkpoint, plan: Plan) -> None:
+    def _fit_experts(
+        self,
+        model: PreTrainedModel,
+        checkpoint: Checkpoint,
+        plan: Plan,
+        experts: dict[str, StoredExperts],
+    ) -> None:
         sizes = [
-            size_of(layer, _dtype_of(model, layer), checkpoint, self._scheme)
+            size_of(layer, experts[layer.path], _dtype_of(model, layer), checkpoint, self._scheme)
             for layer in plan.expert_layers
         ]
         self.hybrid.fit(model, sizes, self._has_fp8_cache)
 
     def _replace_experts(
-        self, model: PreTrainedModel, checkpoint: Checkpoint, layer: ExpertLayer
+        self,
+        model: PreTrainedModel,
+        checkpoint: Checkpoint,
+        layer: ExpertLayer,
+        stored: StoredExperts,
     ) -> LayerReport:
         dtype = _dtype_of(model, layer)
-        experts = experts_of(layer, dtype, checkpoint, self._scheme)
+        experts = experts_of(layer, stored, dtype, checkpoint, self._scheme)
         placed = self.hybrid.options_for(layer.path)
         packed = Moe(**experts, device=self.device, activations=self._activations, **placed).to(
             dtype

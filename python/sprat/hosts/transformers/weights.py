@@ -18,9 +18,7 @@ from sprat.weight import Weight
 def weight_of(
     layer: Layer, loaded: torch.Tensor, checkpoint: Checkpoint, scheme: str | None
 ) -> Weight:
-    """`loaded` is what transformers put in the layer, which is most often a stand-in."""
-    if layer.quantized is not None:
-        return checkpoint.weight(layer.quantized)
+    """Of a layer stored plain. `loaded` is what transformers put in it, most often a stand-in."""
 
     def from_model() -> _core.Weight:
         matrix = loaded.T if layer.is_transposed else loaded
@@ -65,18 +63,26 @@ def _converter(
 
 
 def size_of(
-    layer: ExpertLayer, dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
+    layer: ExpertLayer,
+    experts: StoredExperts,
+    dtype: torch.dtype,
+    checkpoint: Checkpoint,
+    scheme: str | None,
 ) -> LayerSize:
     """Of what `experts_of` would give."""
-    size = LayerSize.of(checkpoint.experts(layer.prefix))._replace(activation=layer.host.activation)
+    size = LayerSize.of(experts)._replace(activation=layer.host.activation)
     return size.converted(_converter(dtype, checkpoint, scheme))
 
 
 def experts_of(
-    layer: ExpertLayer, dtype: torch.dtype, checkpoint: Checkpoint, scheme: str | None
+    layer: ExpertLayer,
+    experts: StoredExperts,
+    dtype: torch.dtype,
+    checkpoint: Checkpoint,
+    scheme: str | None,
 ) -> StoredExperts:
+    """Changes the stored `experts` into what the layer packs."""
     convert = _converter(dtype, checkpoint, scheme)
-    experts = checkpoint.experts(layer.prefix)
     for weights in (experts["gate"] or [], experts["up"], experts["down"]):
         weights[:] = map(convert, weights)
     # The host's module has the last word on what is computed.

@@ -31,6 +31,7 @@ sprat_component(cuda
   planner.cpp
   prepare.cu
   quantize_inputs.cu
+  reorder_inputs.cu
   route_kernels.cu
   router.cu
   runtime.cpp

@@ -64,22 +64,25 @@ double decode_slots(Format format, Operand operand) {
 
 double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand& demand,
                         const Plan& plan) {
-  constexpr double kLaunch = 1.27;
-  constexpr double kSlotsPerMicrosecond = 2180;
+  constexpr double kLaunch = 1.04;
+  constexpr double kSlotsPerMicrosecond = 2710;
   constexpr double kSetUpSlots = 286;
-  constexpr double kTokenCopySlots = 0.1;
-  constexpr double kMmaSlots = 0.71;
-  constexpr double kInputLoadSlots = 19.6;
-  constexpr double kInt8Factor = 1.63;
-  constexpr double kRoundLatency = 0.28;
-  constexpr double kL2BytesPerMicrosecond = 81e3;  // To one multiprocessor.
+  constexpr double kTokenCopySlots = 0.39;
+  constexpr double kMmaSlots = 0.42;
+  constexpr double kInputLoadSlots = 27.8;
+  constexpr double kInt8Factor = 1.68;
+  constexpr double kRoundLatency = 0.286;
+  constexpr double kL2BytesPerMicrosecond = 76e3;  // To one multiprocessor.
   /// A block that first has to find its expert starts its reads later.
-  constexpr double kGroupLatency = 0.157;
-  constexpr double kGroupStall = 0.078;
+  constexpr double kGroupLatency = 1.54;
+  constexpr double kGroupStall = 0.081;
+  constexpr double kGroupTeamTile = 0.084;  // Its sums meet with nothing to overlap them.
   /// Where blocks leave room, they land unevenly among those of the kernel before.
-  constexpr double kCrowding = 1.24;
+  constexpr double kCrowding = 1.17;
+  constexpr int kWideTokens = 32;
+  constexpr double kLockStep = 1.14;  // Of wide teams, which share their block's barrier.
   /// Memory drains at the end for longer, the more each warp has to read.
-  constexpr double kDrain = 0.031;
+  constexpr double kDrain = 0.039;
 
   const Work work(gpu, weight, demand, plan);
   const BlockTile tile = work.tile;
@@ -103,8 +106,11 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
   const double warp = (kSetUpSlots + work.rounds * round_slots) / kSlotsPerMicrosecond;
   const bool is_grouped = demand.groups != 0;
 
-  const double issue =
-      std::ceil(share * warps / kSchedulers) * warp * (share < resident ? kCrowding : 1);
+  // Two launches of wide blocks that fit side by side stay even.
+  const bool is_wide = !is_grouped && tile.tokens >= kWideTokens;
+  const bool crowds = share < resident && !(is_wide && 2 * share <= resident);
+  const double issue = std::ceil(share * warps / kSchedulers) * warp * (crowds ? kCrowding : 1) *
+                       (is_wide && plan.tiling.splits > 1 ? kLockStep : 1);
   const double latency = std::ceil(share / resident) *
                          (warp + work.rounds * kRoundLatency + (is_grouped ? kGroupLatency : 0));
   const double l2 = share * routes * weight.chunks *
@@ -112,7 +118,8 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
                     kL2BytesPerMicrosecond;
   const double warp_kilobytes = work.rounds / 1024.0 * tile.warp_tiles * weight.tile.bytes;
   const double memory = work.memory_microseconds + (is_grouped ? share * kGroupStall : 0);
-  return kLaunch + overlapped(4.64, {issue, latency, l2, memory}) +
+  return kLaunch + overlapped(5.3, {issue, latency, l2, memory}) +
+         (is_grouped ? kGroupTeamTile * routes * plan.tiling.splits * tile.warp_tiles : 0) +
          kDrain * std::sqrt(warp_kilobytes * work.memory_microseconds);
 }
 
@@ -120,17 +127,18 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
 double stage_cycles(const PackedShape& weight, const Demand& demand, const Plan& plan,
                     const Work& work, double width, double together) {
   /// Of the issue slots, while the tensor cores run.
-  constexpr double kMmaShare = 0.557;
-  constexpr double kDecodeCycles = 2.19;
-  constexpr double kPromotionCycles = 1.26;  // For each token.
-  constexpr double kTokenScaleCycles = 1.53;
-  constexpr double kCopyCycles = 2.13;  // For each box row of a group.
-  constexpr double kSharedBytesPerCycle = 125;
+  constexpr double kMmaShare = 0.51;
+  constexpr double kDecodeCycles = 2.38;
+  constexpr double kPromotionCycles = 1.17;  // For each token.
+  constexpr double kTokenScaleCycles = 1.25;
+  constexpr double kCopyCycles = 2.54;  // For each box row of a group.
+  constexpr double kScaleCopyCycles = 1.08;
+  constexpr double kSharedBytesPerCycle = 122;
   // Of one warpgroup's chain of instructions.
-  constexpr double kLatency = 436;
-  constexpr double kDecodeLatency = 1.9;
-  constexpr double kPromotionLatency = 0.548;
-  constexpr double kMmaLatency = 0.217;
+  constexpr double kLatency = 470;
+  constexpr double kDecodeLatency = 1.37;
+  constexpr double kPromotionLatency = 0.378;
+  constexpr double kMmaLatency = 0.263;
 
   const BlockTile tile = plan.kernel->tile;
   const Operand operand = plan.kernel->operand;
@@ -145,7 +153,8 @@ double stage_cycles(const PackedShape& weight, const Demand& demand, const Plan&
   const double input_bytes = width * work.chunk_bytes;
   const double issue =
       kMmaShare * tensor + panels * (kDecodeCycles * decode + promotion) +
-      (demand.groups != 0 ? kCopyCycles * input_bytes / WgmmaSchedule::kBoxBytes : 0);
+      (demand.groups != 0 ? kCopyCycles * input_bytes / WgmmaSchedule::kBoxBytes : 0) +
+      (weight.has_chunk_scales(operand) ? kScaleCopyCycles * width : 0);
   const double latency =
       kLatency + kMmaLatency * tensor +
       tile.warp_tiles * (kDecodeLatency * decode + kPromotionLatency * promotion);
@@ -158,19 +167,19 @@ double stage_cycles(const PackedShape& weight, const Demand& demand, const Plan&
 
 double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand& demand,
                           const Plan& plan) {
-  constexpr double kLaunch = 1.91;
+  constexpr double kLaunch = 1.86;
   /// A block starts sooner beside a small block of the previous kernel, or beside the quantizer.
-  constexpr double kLateStart = 0.715;
-  constexpr double kBesideQuantizer = -0.5;
-  constexpr double kCyclesPerMicrosecond = 1830;
-  constexpr double kCopyLatency = 1.13;
-  constexpr double kL2BytesPerMicrosecond = 92e3;  // For each multiprocessor, when all read.
-  constexpr double kOutputSlot = 0.863;
-  constexpr double kOutput = 3.06e-5;
-  constexpr double kSplit = 0.309;
-  constexpr double kSentOutput = 1.41e-4;
+  constexpr double kLateStart = 0.8;
+  constexpr double kBesideQuantizer = -0.42;
+  constexpr double kCyclesPerMicrosecond = 1850;
+  constexpr double kCopyLatency = 1.16;
+  constexpr double kL2BytesPerMicrosecond = 90e3;  // For each multiprocessor, when all read.
+  constexpr double kOutputSlot = 0.92;
+  constexpr double kOutput = 2.9e-5;
+  constexpr double kSplit = 0.186;
+  constexpr double kSentOutput = 1.68e-4;
   /// Small blocks in large clusters land unevenly.
-  constexpr double kCrowding = 1.034;
+  constexpr double kCrowding = 1.045;
 
   const Work work(gpu, weight, demand, plan);
   const MatrixKernel& kernel = *plan.kernel;
@@ -205,7 +214,7 @@ double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, const Deman
   const double start =
       kernel.leaves_room_for_quantizer() ? kBesideQuantizer : (starts_early ? 0 : kLateStart);
   const double split = splits > 1 ? kSplit + kSentOutput * outputs * (splits - 1) / splits : 0;
-  return kLaunch + start + split + overlapped(4.5, {share * task, work.memory_microseconds, l2});
+  return kLaunch + start + split + overlapped(5, {share * task, work.memory_microseconds, l2});
 }
 
 }  // namespace

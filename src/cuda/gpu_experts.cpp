@@ -34,10 +34,9 @@ void GpuExperts::for_each_stack(Visitor visit) const {
 
 /// Where a chunk's buffers lie, whatever its grouping. The prepare stage's results come first.
 struct GpuExperts::Workspace {
-  Workspace(const GpuExperts& layer, int routes)
+  Workspace(const GpuExperts& layer, int slots)
       : hidden_stride(round_up(layer.hidden_, kThreadColumns)),
         intermediate_stride(round_up(layer.intermediate_, kThreadColumns)) {
-    const int slots = routes;
     layer.for_each_stack([&](const Stack& stack, bool /*takes_tokens*/) {
       bytes = std::max(bytes, stack.workspace_bytes(slots));
     });
@@ -48,10 +47,10 @@ struct GpuExperts::Workspace {
     const int64_t first_stride = layer.always_activates_in_product() ? 0 : 2 * intermediate_stride;
     products = append(sizeof(uint16_t) * slots * std::max(first_stride, hidden_stride));
     activated = append(sizeof(uint16_t) * slots * intermediate_stride);
-    route_slots = append(sizeof(int32_t) * routes);
+    route_slots = append(sizeof(int32_t) * slots);
     slot_tokens = append(sizeof(int32_t) * slots);
     list = append(sizeof(Group) *
-                  (routes / kNarrowestSortedGroup + std::min(routes, layer.experts_) + 1));
+                  (slots / kNarrowestSortedGroup + std::min(slots, layer.experts_) + 1));
   }
 
   int64_t hidden_stride;
@@ -136,13 +135,11 @@ class GpuExperts::Chunk {
     routes_.slots = job.slots;
   }
 
-  /// For `plan`'s blocks to fetch ahead, if the routes' down projections fit well within L2.
-  Product::NextWeights down_weights(const Plan& plan) const {
-    const Product down = layer_.down_.front()->product({}, {}, batch_.images);
-    const int64_t bytes = down.places.image_bytes;
-    if (layer_.down_.size() > 1 || 3 * bytes * list_.most > layer_.gpu_.l2_bytes) return {};
-    const auto image_bytes = static_cast<unsigned>(bytes);
-    return {down.weights.tiles, image_bytes, ceil_div(image_bytes, kLineBytes * plan.shape.grid.x)};
+  /// Tensor copies cannot gather, but they are faster, which can pay for a copy of each route's
+  /// token.
+  bool copies_by_slot(const Stack& stack, const Demand& demand) const {
+    return Planner::family_for_groups(layer_.gpu_, demand.tokens) == Family::Wgmma &&
+           demand.rereads_slots(stack.shape());
   }
 
   void project(const Projection& projection, const ConstMatrixView& x, const MatrixView& y,
@@ -150,14 +147,13 @@ class GpuExperts::Chunk {
     const bool takes_tokens = &projection != &layer_.down_;
     for (const auto& stack : projection) {
       const InputPath path = layer_.path(*stack, takes_tokens, batch_.rounds, x.dtype);
-      const bool is_ready = stack->reads_in_place(x, path);
-      const bool reads_tokens = takes_tokens && layer_.prepares_tokens(*stack, path);
+      const Demand demand = list_.demand(path.operand);
+      const bool reads_tokens =
+          takes_tokens && layer_.prepares_tokens(*stack, path) && !copies_by_slot(*stack, demand);
       const RoutedRows routed{routes(takes_tokens && layer_.options_.weight_on_input), tokens_,
                               slots_, takes_tokens};
       const Inputs inputs =
-          is_ready ? Stack::in_place(x)
-                   : stack->prepare(x, path, context_, reads_tokens ? RoutedRows{} : routed,
-                                    batch_.images);
+          stack->inputs(x, path, context_, reads_tokens ? RoutedRows{} : routed, batch_.images);
       Product product = stack->product(inputs, y, batch_.images);
       product.activates = activates;
       product.activation = layer_.options_.activation;
@@ -166,33 +162,21 @@ class GpuExperts::Chunk {
                         .reads_tokens = reads_tokens,
                         .slot_tokens = at<int32_t>(space_.slot_tokens),
                         .routes = routes_};
-      const Plan plan = stack->planner().best(list_.demand(path.operand));
-      if (&projection == &layer_.up_ && !list_.is_sorted())
-        product.next_weights = down_weights(plan);
-      plan.launch(product, context_.stream);
+      stack->planner().best(demand).launch(product, context_.stream);
     }
   }
 
   /// Multiplies by down and sums each token's routes in one launch, if that can be done and pays.
   bool sum_routes_in_product(const ConstMatrixView& x, const MatrixView& y) const {
-    if (list_.is_sorted() || layer_.down_.size() > 1 || batch_.accumulates) return false;
     const Stack& stack = *layer_.down_.front();
     const InputPath path = layer_.path(stack, false, batch_.rounds, x.dtype);
-    const Planner& planner = stack.planner();
-    const Demand apart = list_.demand(path.operand);
-    Demand together = apart;
-    together.groups = together.experts = slots_;
-    together.summed_routes = routes_.top_k;
-    if (planner.least_microseconds(together) >
-        planner.least_microseconds(apart) + pass_microseconds(layer_.gpu_, 0))
-      return false;
-    Product product = stack.product(
-        stack.reads_in_place(x, path)
-            ? Stack::in_place(x)
-            : stack.prepare(x, path, context_, {routes(false), tokens_, slots_}, batch_.images),
-        y, batch_.images);
+    const Demand demand = layer_.down_demand(list_, routes_.top_k, stack, path.operand);
+    if (demand.duty() != Duty::Tokens || batch_.accumulates) return false;
+    const Inputs inputs =
+        stack.inputs(x, path, context_, {routes(false), tokens_, slots_}, batch_.images);
+    Product product = stack.product(inputs, y, batch_.images);
     product.groups = {.most = list_.most, .routes = routes(!layer_.options_.weight_on_input)};
-    planner.best(together).launch(product, context_.stream);
+    stack.planner().best(demand).launch(product, context_.stream);
     return true;
   }
 
@@ -227,7 +211,7 @@ class GpuExperts::Chunk {
   const RunContext& context_;
   int tokens_;
   Routes routes_;
-  int slots_;  ///< At most.
+  int slots_;  ///< One for each route.
   Workspace space_;
 };
 
@@ -312,6 +296,20 @@ bool GpuExperts::activates_in_product(const GroupList& list) const {
           Planner::family_for_groups(gpu_, list.grouping.most_slots) == Family::Mma);
 }
 
+/// With few routes, down's product may sum them too, which saves a launch.
+Demand GpuExperts::down_demand(const GroupList& list, int top_k, const Stack& stack,
+                               Operand operand) const {
+  const Demand apart = list.demand(operand);
+  if (list.is_sorted() || down_.size() > 1) return apart;
+  Demand together = apart;
+  together.summed_routes = top_k;
+  const Planner& planner = stack.planner();
+  return planner.least_microseconds(together) <
+                 planner.least_microseconds(apart) + pass_microseconds(gpu_, 0)
+             ? together
+             : apart;
+}
+
 /// Of all that differs between groupings; infinite for one that cannot run. Every 16-bit operand
 /// has the same tiles, so the answer for bf16 inputs holds for any.
 double GpuExperts::microseconds(const GroupList& list, Question question) const {
@@ -324,11 +322,15 @@ double GpuExperts::microseconds(const GroupList& list, Question question) const 
   for_each_stack([&](const Stack& stack, bool takes_tokens) {
     const InputPath taken = path(stack, takes_tokens, question.rounds, DType::BF16);
     if (!taken.keeps_values || stack.always_prepares()) {
+      // A copy by slot gains more than it costs, and neither is counted.
       const bool is_shared = takes_tokens && prepares_tokens(stack, taken);
       total += prepare_microseconds(gpu_, stack.shape(),
                                     question.routes / (is_shared ? question.top_k : 1));
     }
-    total += stack.planner().least_microseconds(list.demand(taken.operand));
+    const Demand demand = takes_tokens ? list.demand(taken.operand)
+                                       : down_demand(list, question.top_k, stack, taken.operand);
+    total += stack.planner().least_microseconds(demand) -
+             (demand.duty() == Duty::Tokens ? pass_microseconds(gpu_, 0) : 0);
   });
   return total;
 }
@@ -376,7 +378,11 @@ MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype, bool ro
                    list.is_sorted() ? text("groups of {}", list.grouping.most_slots) : "unsorted"};
   for_each_stack([&](const Stack& stack, bool takes_tokens) {
     const InputPath taken = path(stack, takes_tokens, rounds, takes_tokens ? dtype : DType::BF16);
-    launch.kernel += "; " + to_string(stack.planner().best(list.demand(taken.operand)));
+    const Demand demand = takes_tokens
+                              ? list.demand(taken.operand)
+                              : down_demand(list, static_cast<int>(top_k), stack, taken.operand);
+    launch.kernel += "; " + to_string(stack.planner().best(demand));
+    if (demand.duty() == Duty::Tokens) launch.kernel += " and sum";
   });
   return launch;
 }

@@ -11,8 +11,8 @@ namespace sprat::cuda {
 
 /// A mixture-of-experts layer's schedule: sort the routes, multiply by gate and up, activate,
 /// multiply by down, and sum each token's routes. Where gate and up share a format, the first
-/// product can activate as it stores, and few routes need no sort: that leaves three launches.
-/// Values between the stages are bf16.
+/// product can activate as it stores, and few routes need no sort and can be summed by down: that
+/// leaves two launches. Values between the stages are bf16.
 class GpuExperts final : public PackedExperts {
  public:
   GpuExperts(std::span<const Expert> experts, const MoeOptions& options,
@@ -83,6 +83,7 @@ class GpuExperts final : public PackedExperts {
   bool prepares_tokens(const Stack& stack, InputPath path) const;
   bool always_activates_in_product() const;
   bool activates_in_product(const GroupList& list) const;
+  Demand down_demand(const GroupList& list, int top_k, const Stack& stack, Operand operand) const;
   double microseconds(const GroupList& list, Question question) const;
   Choice choose(Question question) const;
 

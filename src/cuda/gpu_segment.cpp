@@ -44,9 +44,7 @@ void GpuSegment::multiply(const ConstMatrixView& x, const MatrixView& y,
 void GpuSegment::multiply(const ConstMatrixView& x, const MatrixView& y, const RunContext& context,
                           InputPath path, const Plan& plan) const {
   const DeviceGuard guard(planner().gpu().index);
-  const Inputs inputs =
-      stack_->reads_in_place(x, path) ? Stack::in_place(x) : stack_->prepare(x, path, context);
-  plan.launch(stack_->product(inputs, y), context.stream);
+  plan.launch(stack_->product(stack_->inputs(x, path, context), y), context.stream);
 }
 
 std::unique_ptr<PackedSegment> pack(const Segment& segment, std::span<const float> bias,

@@ -57,7 +57,9 @@ const KernelSet& KernelSet::get(const Gpu& gpu, int format_index) {
 }
 
 KernelSet::KernelSet(const Gpu& gpu, int format_index)
-    : sort_routes(Sorting::kernel(), 0),
+    : reorder_directly(reorder_kernel(false), 0),
+      reorder_staged(reorder_kernel(true), Preparation::kMostSharedBytes),
+      sort_routes(Sorting::kernel(), 0),
       activate_rows(Activating::kernel(), 0),
       combine_routes(Combining::kernel(), 0) {
   load_kv_kernels();

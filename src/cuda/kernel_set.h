@@ -54,6 +54,8 @@ class KernelSet {
     return quantize_kernels_.at({dtype, operand, thread_pieces});
   }
 
+  const LoadedKernel reorder_directly;
+  const LoadedKernel reorder_staged;
   const LoadedKernel sort_routes;
   const LoadedKernel activate_rows;
   const LoadedKernel combine_routes;

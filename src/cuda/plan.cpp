@@ -17,14 +17,11 @@ constexpr int kAmpleStages = 4;
 /// Up to this width, outputs are stored sooner directly than through the producer.
 constexpr int kWidestDirectTask = 64;
 
-/// Whether many experts are expected to have several groups.
-bool repeats_experts(const Demand& demand) { return 4 * demand.groups > 5 * demand.experts; }
-
 BlockOrder block_order(const PackedShape& weight, const Demand& demand, BlockTile tile) {
   const int row_blocks = ceil_div(weight.rows, tile.rows());
   if (demand.groups != 0) {
     // An expert's groups are neighbours, and in one band they share its weights in L2.
-    const bool is_banded = repeats_experts(demand) && row_blocks >= kBandGroups;
+    const bool is_banded = demand.repeats_experts() && row_blocks >= kBandGroups;
     return {row_blocks, demand.most_groups, is_banded ? kBandGroups : 1};
   }
   return {row_blocks, ceil_div(demand.tokens, tile.tokens), kBandTokens / tile.tokens};
@@ -55,8 +52,9 @@ std::optional<Plan> plan_mma(const Gpu& gpu, const MatrixKernel& kernel, const P
                        .round_bytes = teams * share_bytes,
                        .inputs_offset = tile.tiles() * weight.tile.bytes};
   schedule.stage_bytes =
-      schedule.inputs_offset + (tile.row_warps == 1 ? demand.tokens : tile.tokens) *
-                                   MmaSchedule::input_pitch(weight.format(), kernel.operand);
+      schedule.inputs_offset +
+      (tile.row_warps == 1 ? demand.tokens : tile.tokens) *
+          MmaSchedule::input_pitch(weight.format(), kernel.operand, tile.row_warps);
   schedule.row_terms_offset = routes * teams *
                               std::max(MmaSchedule::kStages * schedule.stage_bytes,
                                        tile.tiles() * tile.tokens / kGroupTokens * kSumBlockBytes);
@@ -103,6 +101,26 @@ bool store_directly(const MatrixKernel& kernel, WgmmaSchedule& schedule,
          schedule.lap_stages >= std::min(stages, WgmmaSchedule::kFewestStages - 1);
 }
 
+BlockOrder paired(BlockOrder order) {
+  order.row_blocks = ceil_div(order.row_blocks, 2);
+  return order;
+}
+
+/// Whether there are several waves of tasks, and no more of them in pairs.
+bool pairs_fill_waves(const MatrixKernel& kernel, BlockOrder order) {
+  const unsigned waves = ceil_div<unsigned>(order.count(), kernel.clusters.at(1).resident);
+  return waves > 1 && paired(order).count() <= waves * kernel.clusters.at(2).resident;
+}
+
+/// Pairs read up to half as much from L2, which saves time where power is the limit.
+void pair_blocks(const MatrixKernel& kernel, WgmmaSchedule& schedule, LoadedKernel::Shape& shape) {
+  schedule.is_paired = true;
+  schedule.order = paired(schedule.order);
+  shape.grid = {std::min<unsigned>(schedule.order.count(), kernel.clusters.at(2).resident), 2};
+  shape.cluster_blocks = 2;
+  if (schedule.order.band_blocks > 1) schedule.order.band_blocks *= 2;  // Keeps a wave square.
+}
+
 std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& weight,
                                const Demand& demand, Tiling tiling) {
   Plan plan{.kernel = &kernel, .tiling = tiling};
@@ -121,13 +139,12 @@ std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& we
                          .scales_offset = weight_bytes,
                          .inputs_offset = inputs_offset,
                          .task_tokens = width,
-                         .stage_bytes = inputs_offset + tiling.teams * width *
-                                                            weight.format().chunk_columns() *
-                                                            size_of(kernel.operand),
                          .splits = tiling.splits,
                          .teams = tiling.teams,
                          .split_chunks = split_chunks,
                          .ring_bytes = budget - kSlotAlignment};
+  schedule.stage_bytes =
+      schedule.stage_bytes_at(width, weight.format().chunk_columns() * size_of(kernel.operand));
   const unsigned tasks = schedule.order.count();
   const unsigned clusters = std::min<unsigned>(tasks, kernel.clusters.at(tiling.splits).resident);
   const bool is_split = tiling.splits * tiling.teams > 1;
@@ -147,12 +164,14 @@ std::optional<Plan> plan_wgmma(const MatrixKernel& kernel, const PackedShape& we
     return std::nullopt;
   }
   schedule.reads_weights_once =
-      is_grouped ? !repeats_experts(demand) : schedule.order.token_blocks == 1;
+      is_grouped ? !demand.repeats_experts() : schedule.order.token_blocks == 1;
   plan.schedule = schedule;
+  plan.pairs_blocks = !schedule.stores_directly &&
+                      (is_grouped ? demand.rereads_slots(weight) : !schedule.reads_weights_once) &&
+                      pairs_fill_waves(kernel, schedule.order);
   return plan;
 }
 
-/// The inputs as rows of bytes, cut into boxes that are zero past either edge.
 CUtensorMap input_map(const Inputs& inputs, int box_tokens) {
   static const auto encode = SPRAT_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   const std::array<cuuint64_t, 2> extents{static_cast<cuuint64_t>(inputs.row_bytes),
@@ -193,31 +212,38 @@ void Plan::launch(const Product& product, Stream stream) const {
     return kernel->loaded.launch(shape, stream, product, *mma);
   }
   WgmmaSchedule wgmma = std::get<WgmmaSchedule>(schedule);
-  if (product.groups.most != 0) {
-    const CUtensorMap map = product.groups.reads_tokens
-                                ? CUtensorMap{}
-                                : input_map(product.inputs, WgmmaSchedule::kGroupBoxTokens);
-    return kernel->loaded.launch(shape, stream, product, wgmma, map);
-  }
   LoadedKernel::Shape taken = shape;
-  // An output slot holds only 16-bit outputs, and the producer stores only whole pieces.
-  if (!wgmma.stores_directly && !product.outputs.stores_pieces)
+  const bool is_grouped = product.groups.most != 0;
+  if (product.groups.reads_tokens)
+    return kernel->loaded.launch(taken, stream, product, wgmma, InputMaps{});
+  // An output slot holds only 16-bit outputs, and the producer stores only whole pieces. Without a
+  // split, the sums always fit where the ring was.
+  if (!is_grouped && !wgmma.stores_directly && !product.outputs.stores_pieces) {
     store_directly(*kernel, wgmma, taken);
+  } else if (pairs_blocks) {
+    pair_blocks(*kernel, wgmma, taken);
+  }
+  const auto map = [&](int tokens) {
+    return input_map(product.inputs, wgmma.is_paired ? tokens / 2 : tokens);
+  };
   kernel->loaded.launch(taken, stream, product, wgmma,
-                        input_map(product.inputs, wgmma.task_tokens));
+                        is_grouped ? InputMaps{map(WgmmaSchedule::kGroupBoxTokens),
+                                               map(WgmmaSchedule::kShortBoxTokens)}
+                                   : InputMaps{map(wgmma.task_tokens), {}});
 }
 
 std::string to_string(const Plan& plan) {
   constexpr std::array kOperands{"bf16", "fp16", "int8", "e4m3"};
   const MatrixKernel& kernel = *plan.kernel;
   const BlockTile tile = plan.tile();
-  return text("{} {} {}x{}x{}/{}{}{}", kernel.family == Family::Mma ? "mma" : "wgmma",
+  return text("{} {} {}x{}x{}/{}{}{}{}", kernel.family == Family::Mma ? "mma" : "wgmma",
               kOperands.at(static_cast<size_t>(kernel.operand)), tile.row_warps,
               tile.warp_tiles * kTileRows, tile.tokens, plan.tiling.splits * plan.tiling.teams,
               tile.is_transposed ? " transposed" : "",
               kernel.family == Family::Mma || kernel.tile.tokens == tile.tokens
                   ? ""
-                  : text(" of {}", kernel.tile.tokens));
+                  : text(" of {}", kernel.tile.tokens),
+              plan.pairs_blocks ? " in pairs" : "");
 }
 
 }  // namespace sprat::cuda

@@ -26,6 +26,13 @@ struct Demand {
     return summed_routes == 0 ? Duty::Groups : Duty::Tokens;
   }
 
+  /// Whether many experts are expected to have several groups.
+  bool repeats_experts() const { return 4 * groups > 5 * experts; }
+  /// Whether the groups are bound by their products, and each slot is read for many blocks of rows.
+  bool rereads_slots(const PackedShape& weight) const {
+    return repeats_experts() && weight.rows >= 8192;
+  }
+
   friend bool operator==(const Demand&, const Demand&) = default;
   size_t hash() const {
     return (((groups * size_t{257} + summed_routes) * 257 + most_groups) * 257 + tokens) * 4 +
@@ -48,6 +55,7 @@ struct Plan {
   Tiling tiling;
   LoadedKernel::Shape shape{};
   std::variant<MmaSchedule, WgmmaSchedule> schedule{};
+  bool pairs_blocks = false;  ///< If the inputs and outputs of a launch allow it.
 
   /// Nothing, if the tiling does not fit the GPU or would leave part of a block without work.
   static std::optional<Plan> make(const Gpu& gpu, const KernelSet& kernels,

@@ -13,11 +13,15 @@ namespace sprat::cuda {
 struct Preparation {
   /// Each thread converts this many columns at a time.
   static constexpr int kPieceColumns = kStepColumns;
+  /// That hold one of a quantized weight's chunks.
+  static constexpr int kChunkLanes = 128 / kPieceColumns;
   static constexpr int kMostThreads = 1024;
   static constexpr int kMostSharedBytes = 96 * 1024;
   /// That a thread of `quantize_kernel` holds.
   static constexpr int kMostPlainPieces = 4;
   static constexpr int kMostPlainColumns = kMostThreads * kMostPlainPieces * kPieceColumns;
+  /// That a thread of the staged `reorder_kernel` takes.
+  static constexpr int kReorderedColumns = 32;
 
   const std::byte* source;
   int64_t source_stride_bytes;
@@ -58,5 +62,10 @@ const void* prepare_kernel(DType dtype, Operand operand);
 /// bits. A block is (thread in row, row), and a thread takes 1 or up to `kMostPlainPieces`. With
 /// groups it writes no token scales: a group that is not finite gets NaN for its own.
 const void* quantize_kernel(DType dtype, Operand operand, int thread_pieces);
+
+/// Faster kernels for act-order, which only move the values of 16-bit rows of whole aligned pieces.
+/// One reads them where they are, which suits a few rows. The other needs shared memory for a row
+/// and one more piece.
+const void* reorder_kernel(bool stages_row);
 
 }  // namespace sprat::cuda

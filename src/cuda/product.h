@@ -21,8 +21,6 @@ inline constexpr int kGroupTokens = 8;
 /// A warp's sums for one tile and one group of tokens: four for each lane.
 inline constexpr int kSumBlockBytes = kWarpLanes * 4 * sizeof(float);
 
-inline constexpr int kLineBytes = 128;
-
 /// What a block may use on every GPU from Ampere on, and on Hopper.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 inline constexpr int kHopperSharedBytes = 227 * 1024;
@@ -59,7 +57,8 @@ struct Outputs {
   int64_t stride_bytes = 0;
   DType dtype = DType::F32;
   bool stores_pairs = false;  ///< 16-bit, with every pair of rows whole and aligned.
-  /// 16-bit, and every row has room for whole aligned pieces. Always true with groups.
+  /// 16-bit, and every row has room for whole aligned pieces. Groups' buffers do, whatever this
+  /// says.
   bool stores_pieces = false;
 };
 
@@ -75,15 +74,6 @@ struct Product {
   /// a copy of the function for each sum, does this only for those that `is_sigmoid_gate`.
   bool activates = false;
   Activation activation{};
-
-  /// With few routes, the mma.sync kernel ends by fetching its experts' next weights into L2, which
-  /// keeps memory busy between the two launches.
-  struct NextWeights {
-    const std::byte* images = nullptr;  ///< Null for none. Expert e is in place e.
-    unsigned image_bytes = 0;
-    unsigned block_lines = 0;
-  };
-  NextWeights next_weights{};
 };
 
 /// The order in which blocks take the output: a band of tokens at a time, so that the band's inputs
@@ -125,9 +115,11 @@ struct MmaSchedule {
   int stage_bytes = 0;
   int row_terms_offset = 0;  ///< Past the stages, and past the sums that later overwrite them.
 
-  /// Padded so that ldmatrix reads each of 8 tokens from different banks.
-  static constexpr int input_pitch(Format format, Operand operand) {
-    return format.chunk_columns() * size_of(operand) + kPieceBytes;
+  /// ldmatrix must find each of 8 tokens in different banks. Small teams pad their tokens, which
+  /// takes no instructions. Large ones need the room, and put piece p of token t at p ^ t % 8.
+  static constexpr bool swizzles(int team_warps) { return team_warps >= 4; }
+  static constexpr int input_pitch(Format format, Operand operand, int team_warps) {
+    return format.chunk_columns() * size_of(operand) + (swizzles(team_warps) ? 0 : kPieceBytes);
   }
 };
 

@@ -5,7 +5,7 @@ namespace sprat::cuda {
 namespace {
 
 constexpr int kPieceWordCount = kPieceColumns / 2;
-constexpr int kChunkLanes = 128 / kPieceColumns;
+constexpr int kChunkLanes = Preparation::kChunkLanes;
 
 // Magnitudes are compared as their bits, by which an infinity or a NaN beats any number.
 

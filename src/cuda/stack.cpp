@@ -79,14 +79,33 @@ int quantizer_pieces(const Gpu& gpu, const Preparation& job) {
 /// A row takes whole warps, or a power of two of a warp's lanes.
 LoadedKernel::Shape quantizer_shape(const Preparation& job, int thread_pieces) {
   constexpr unsigned kLeastThreads = 128;
-  constexpr unsigned kChunkLanes = 8;
   const int pieces = job.packed_columns / Preparation::kPieceColumns;
   const unsigned wanted = ceil_div(pieces, thread_pieces);
   if (wanted > kWarpLanes)
     return {.grid = {static_cast<unsigned>(job.jobs)}, .block = {round_up(wanted, kWarpLanes)}};
-  const unsigned lanes = std::max(std::bit_ceil(wanted), kChunkLanes);
+  const unsigned lanes = std::max<unsigned>(std::bit_ceil(wanted), Preparation::kChunkLanes);
   const unsigned rows = kLeastThreads / lanes;
   return {.grid = {ceil_div<unsigned>(job.jobs, rows)}, .block = {lanes, rows}};
+}
+
+void launch_reordering(const Gpu& gpu, const KernelSet& kernels, const Preparation& job,
+                       Stream stream) {
+  // For each multiprocessor. Every one is a request to L2.
+  constexpr int64_t kMostDirectInputs = 256;
+  constexpr unsigned kDirectThreads = 64;  // A block takes one chunk of a quantized weight.
+  const auto jobs = static_cast<unsigned>(job.jobs);
+  if (int64_t{jobs} * job.packed_columns <= kMostDirectInputs * gpu.multiprocessors) {
+    return kernels.reorder_directly.launch(
+        {.grid = {job.packed_columns / (2 * kDirectThreads), jobs}, .block = {kDirectThreads}},
+        stream, job);
+  }
+  const unsigned threads =
+      round_up(ceil_div(job.packed_columns, Preparation::kReorderedColumns), kWarpLanes);
+  const unsigned resident = Preparation::kMostThreads / threads * gpu.multiprocessors;
+  kernels.reorder_staged.launch({.grid = {std::min(jobs, resident)},
+                                 .block = {threads},
+                                 .shared_bytes = 2 * job.columns + kPieceBytes},
+                                stream, job);
 }
 
 template <class T>
@@ -140,15 +159,14 @@ size_t Stack::workspace_bytes(int64_t rows, Operand operand) const {
   return Workspace(shape(), rows, operand).bytes;
 }
 
-Inputs Stack::in_place(const ConstMatrixView& x) {
-  return {.data = static_cast<const std::byte*>(x.data),
-          .stride_bytes = stride_bytes(x),
-          .row_bytes = static_cast<int>(x.columns) * size_of(x.dtype),
-          .tokens = static_cast<int>(x.rows)};
-}
-
-Inputs Stack::prepare(const ConstMatrixView& x, InputPath path, const RunContext& context,
-                      const RoutedRows& routed, const std::byte* lent) const {
+Inputs Stack::inputs(const ConstMatrixView& x, InputPath path, const RunContext& context,
+                     const RoutedRows& routed, const std::byte* lent) const {
+  if (!routed.reads_tokens && reads_in_place(x, path)) {
+    return {.data = static_cast<const std::byte*>(x.data),
+            .stride_bytes = stride_bytes(x),
+            .row_bytes = static_cast<int>(x.columns) * size_of(x.dtype),
+            .tokens = static_cast<int>(x.rows)};
+  }
   const std::byte* image = first_image(lent);
   const bool is_routed = routed.routes.ids != nullptr;
   const int rows = is_routed ? routed.slots : static_cast<int>(x.rows);
@@ -194,6 +212,9 @@ Inputs Stack::prepare(const ConstMatrixView& x, InputPath path, const RunContext
     const int pieces = quantizer_pieces(planner_.gpu(), job);
     kernels.quantize(x.dtype, path.operand, pieces)
         .launch(quantizer_shape(job, pieces), context.stream, job);
+  } else if (path.keeps_values && job.source_columns != nullptr && has_whole_rows(x, kPieceBytes) &&
+             job.packed_columns <= Preparation::kMostThreads * Preparation::kReorderedColumns) {
+    launch_reordering(planner_.gpu(), kernels, job, context.stream);
   } else {
     const int threads =
         std::min(round_up(job.packed_columns / Preparation::kPieceColumns, kWarpLanes),

@@ -57,10 +57,9 @@ class Stack {
   /// Of the prepare stage; the most is for a 16-bit operand.
   size_t workspace_bytes(int64_t rows, Operand operand = Operand::F16) const;
 
-  static Inputs in_place(const ConstMatrixView& x);
-  /// Queues the prepare stage. The stack's GPU is current.
-  Inputs prepare(const ConstMatrixView& x, InputPath path, const RunContext& context,
-                 const RoutedRows& routed = {}, const std::byte* lent = nullptr) const;
+  /// Queues the prepare stage, unless `x` is read in place. The stack's GPU is current.
+  Inputs inputs(const ConstMatrixView& x, InputPath path, const RunContext& context,
+                const RoutedRows& routed = {}, const std::byte* lent = nullptr) const;
 
   Product product(const Inputs& inputs, const MatrixView& y, const std::byte* lent = nullptr) const;
 

@@ -6,6 +6,8 @@
 // the barriers, then a ring of slots of any size. A task takes one slot for each stage of its
 // weights and inputs, and then one through which its outputs leave.
 
+#include <cuda.h>
+
 #include "cuda/kernel_table.h"
 #include "cuda/product.h"
 
@@ -23,8 +25,9 @@ struct WgmmaSchedule {
   static constexpr int kMostSplits = 8;
   /// The width of a tensor copy, and the period of its swizzle.
   static constexpr int kBoxBytes = 128;
-  /// Groups differ in size, so their slots are copied this many at a time.
-  static constexpr int kGroupBoxTokens = 16;
+  /// Groups differ in size, so their slots are copied in boxes of these two sizes.
+  static constexpr int kGroupBoxTokens = 64;
+  static constexpr int kShortBoxTokens = 16;
   static constexpr int kMostSlots = 14;  ///< In use at once.
   /// A consumer waits for one stage while it holds another, and the end of the ring can waste a
   /// third.
@@ -47,12 +50,20 @@ struct WgmmaSchedule {
   /// there is an even number.
   int teams = 1;
   int split_chunks = 0;  ///< For each block; the last may have fewer, but has some.
+  /// Instead of a split, a cluster is a pair of blocks with neighbouring rows, and `order` counts
+  /// pairs. Each block copies half of every box of inputs, to both.
+  bool is_paired = false;
   int ring_bytes = 0;
   /// A block has one task, and adds up and stores its sums without an output slot. They meet at
   /// `sums_offset` from the ring's start, and the terms lie at `terms_offset`.
   bool stores_directly = false;
   int sums_offset = 0;
   int terms_offset = 0;
+
+  /// `chunk_bytes` is of one token.
+  constexpr int stage_bytes_at(int width, int chunk_bytes) const {
+    return inputs_offset + teams * width * chunk_bytes;
+  }
 
   /// Small tiles leave room for a second block, which can be the next kernel's.
   static constexpr int blocks_per_multiprocessor(BlockTile tile) {
@@ -63,6 +74,12 @@ struct WgmmaSchedule {
     if (blocks_per_multiprocessor(tile) == 2) return 80;
     return tile.warp_tiles * tile.tokens <= 128 ? 128 : 168;
   }
+};
+
+/// The inputs as rows of bytes, cut into boxes that are zero past either edge.
+struct InputMaps {
+  CUtensorMap boxes;
+  CUtensorMap short_boxes;  ///< Only for groups.
 };
 
 /// The tokens that a task of that many multiplies. Each width has a loop of its own.

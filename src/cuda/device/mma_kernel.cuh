@@ -26,9 +26,12 @@ class MmaWarp {
       kGroups <= 2 && !kFormats[kFormatIndex].has_fixed_scales() ? Scaling::Sums : Scaling::Weights;
   using Reader = TileReader<kFormatIndex, kOperand, kScaling>;
   static constexpr bool kScalesSums = Reader::kHasScales && kScaling == Scaling::Sums;
+  /// Wide tiles are bound by their products, and save a barrier by keeping one stage in flight.
+  static constexpr bool kSyncsOnce = kTile.tokens >= (kIsGrouped ? 64 : 32);
   static constexpr int kChunkBytes = Reader::kSteps * kStepBytes;
   static constexpr int kChunkPieces = kChunkBytes / kPieceBytes;
-  static constexpr int kPitch = MmaSchedule::input_pitch(kFormats[kFormatIndex], kOperand);
+  static constexpr int kPitch =
+      MmaSchedule::input_pitch(kFormats[kFormatIndex], kOperand, kTeamWarps);
   static constexpr int kWarpCodeBytes = kWarpTiles * Reader::kCodeBytes;
   static constexpr int kMostFactorBytes =
       Reader::kHasScales
@@ -56,7 +59,6 @@ class MmaWarp {
       if constexpr (kSumsRoutes) route_weight_ = route_weight(routes, blockIdx.y, choice());
       first_token_ = group.first_slot;
       only_token_ = group.token;
-      expert_ = group.expert;
       image_offset_ = group.slots == 0 ? -1 : product.places.offset(group.expert);
       tokens_ = image_offset_ < 0 ? 0 : group.slots;
     } else {
@@ -77,7 +79,6 @@ class MmaWarp {
     } else {
       if ((kIsGrouped || kTeamWarps > 1) && tokens_ <= 0) return wait_for_previous_kernel();
       multiply_chunks();
-      if constexpr (kIsGrouped) prefetch_next_weights();
       store();
     }
   }
@@ -101,18 +102,25 @@ class MmaWarp {
     const int last_round = kTeamWarps > 1 ? -split() : 0;
 #pragma unroll 1
     for (int left = product_.weights.chunks - split(); left > last_round; left -= splits()) {
+      if constexpr (kSyncsOnce) {
+        wait_for_copies<0>();
+        sync_team();
+      }
       if (left > splits()) {
         weights.copy_next(stage + to_other_stage);
         inputs.copy_next(stage + to_other_stage);
       }
       commit_copies();
-      wait_for_copies<1>();
-      sync_team();
+      if constexpr (!kSyncsOnce) {
+        wait_for_copies<1>();
+        sync_team();
+      }
       if (kTeamWarps == 1 || left > 0) multiply(stage);
-      sync_team();
+      if constexpr (!kSyncsOnce) sync_team();
       stage += to_other_stage;
       to_other_stage = -to_other_stage;
     }
+    if constexpr (kSyncsOnce) sync_team();
   }
 
   /// Copies the warp's tiles of one chunk after another: their codes, then their factors.
@@ -166,12 +174,16 @@ class MmaWarp {
 
     SPRAT_DEVICE void copy_next(const std::byte* stage) {
       const Inputs& inputs = warp_.product_.inputs;
-      const uint32_t to =
-          shared_address(stage) + warp_.schedule_.inputs_offset + token() * kPitch + piece();
+      const uint32_t to = shared_address(stage) + warp_.schedule_.inputs_offset + token() * kPitch +
+                          placed(piece(), token());
+      const std::byte* next = from_;
       const auto copy = [&](int first) {
-        const int64_t row = kIsGrouped ? rows_[first / kPassTokens] : first;
-        copy_input_async(first + token() < warp_.tokens_, column_ < inputs.row_bytes,
-                         to + first * kPitch, from_ + row * inputs.stride_bytes);
+        copy_input_async(
+            first + token() < warp_.tokens_, column_ < inputs.row_bytes, to + first * kPitch,
+            kIsGrouped ? from_ + rows_[first / kPassTokens] * inputs.stride_bytes : next);
+        next += kPassTokens * inputs.stride_bytes;
+        // Otherwise every pass's offset would take registers for the whole loop.
+        if constexpr (kSyncsOnce) asm volatile("" : "+l"(next));
       };
       copy(0);
       if (kTile.tokens > kGroupTokens || warp_.tokens_ > kPassTokens) {
@@ -185,6 +197,8 @@ class MmaWarp {
    private:
     static constexpr int kPassTokens = kTeamWarps * kWarpLanes / kChunkPieces;
     static constexpr int kPasses = kTile.tokens / kPassTokens;
+
+    static_assert(!MmaSchedule::swizzles(kTeamWarps) || kPassTokens % kGroupTokens == 0);
 
     static SPRAT_DEVICE int token() { return static_cast<int>(threadIdx.x / kChunkPieces); }
     static SPRAT_DEVICE unsigned piece() { return threadIdx.x % kChunkPieces * kPieceBytes; }
@@ -205,6 +219,11 @@ class MmaWarp {
   static SPRAT_DEVICE int team() { return choice() * splits() + split(); }
   static SPRAT_DEVICE int teams() {
     return kSumsRoutes ? splits() * static_cast<int>(blockDim.z) : splits();
+  }
+
+  /// Where the piece at `byte` of a token's chunk lies in its row.
+  static SPRAT_DEVICE unsigned placed(unsigned byte, unsigned token) {
+    return MmaSchedule::swizzles(kTeamWarps) ? byte ^ token % kGroupTokens * kPieceBytes : byte;
   }
 
   static SPRAT_DEVICE void sync_team() {
@@ -247,25 +266,15 @@ class MmaWarp {
         product_.weights.row_terms_at(image_offset_) + (first_tile() * kTileRowPairs + lane()));
   }
 
-  /// The expert's blocks share out the image that its next projection will read.
-  SPRAT_DEVICE void prefetch_next_weights() const {
-    const Product::NextWeights& next = product_.next_weights;
-    if (next.images == nullptr) return;
-    const unsigned threads = blockDim.x * blockDim.y;
-    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-#pragma unroll 1
-    for (unsigned at = blockIdx.x * next.block_lines + thread;
-         at < (blockIdx.x + 1) * next.block_lines; at += threads) {
-      if (at * kLineBytes < next.image_bytes)
-        prefetch_to_l2(next.images + uint64_t{next.image_bytes} * expert_ + at * kLineBytes);
-    }
-  }
-
   SPRAT_DEVICE void multiply(const std::byte* stage) {
     const TileLayout& layout = product_.weights.layout;
     const std::byte* codes = tiles_in(stage);
-    const uint32_t input_rows =
-        shared_address(stage) + schedule_.inputs_offset + lane() / 8 * kPieceBytes;
+    const auto first_row = [&](int step) {
+      const unsigned token = kTeamWarps == 1 ? 0 : lane() % 8;
+      return shared_address(stage) + schedule_.inputs_offset + token * kPitch +
+             placed(step * kStepBytes + lane() / 8 * kPieceBytes, token);
+    };
+    const uint32_t input_rows[] = {first_row(0), first_row(2)};
     Reader readers[kWarpTiles];
     Sum<kOperand> run_sums[kWarpTiles][kGroups][4] = {};
     uint32_t inputs[kGroups][4];  // Two steps.
@@ -274,9 +283,11 @@ class MmaWarp {
 #pragma unroll
       for (int group = 0; group < kGroups && step % 2 == 0; ++group) {
         // A team of one warp has room only for the real tokens, and repeats the last.
-        const unsigned place = group * kGroupTokens + lane() % 8;
-        const unsigned token = kTeamWarps == 1 ? min(place, tokens_ - 1) : place;
-        load_matrices(input_rows + token * kPitch + step * kStepBytes, inputs[group]);
+        const unsigned first = group * kGroupTokens;
+        const unsigned row = kTeamWarps == 1 ? min(first + lane() % 8, tokens_ - 1) : first;
+        // The swizzle repeats every four steps.
+        load_matrices(input_rows[step % 4 / 2] + row * kPitch + step / 4 * 4 * kStepBytes,
+                      inputs[group]);
       }
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
@@ -383,7 +394,6 @@ class MmaWarp {
   int first_token_ = 0;
   int tokens_;
   int only_token_ = 0;  ///< Of a route that is not sorted.
-  int expert_ = 0;
   float route_weight_ = 1;
   int64_t image_offset_ = 0;
   Sum<kOperand> sums_[kWarpTiles][kGroups][4] = {};

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the two kernels of the prepare stage share.
+// What the kernels of the prepare stage share.
 
 #include <cuda_fp8.h>
 

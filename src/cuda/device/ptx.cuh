@@ -106,10 +106,6 @@ SPRAT_DEVICE void copy_float_async_if(bool condition, float* to, const float* fr
                : "memory");
 }
 
-SPRAT_DEVICE void prefetch_to_l2(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
-
 SPRAT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until at most `kPending` of this thread's commits are unfinished.

@@ -14,7 +14,7 @@ SPRAT_DEVICE void wait_for_phase(uint64_t* barrier, uint32_t phase) {
   }
 }
 
-// One lane issues each of the next three. They are predicated, since a branch would keep the
+// One lane issues each of the next four. They are predicated, since a branch would keep the
 // compiler from using uniform registers in the whole loop.
 
 /// Arrives at a barrier, which then also waits for that many bytes to be copied.
@@ -43,13 +43,28 @@ SPRAT_DEVICE void copy_bulk_if(bool condition, std::byte* to, const std::byte* f
 #undef SPRAT_COPY
 }
 
+/// `to_pair` writes the same place, and counts at the same barrier, in both blocks of a cluster.
 SPRAT_DEVICE void copy_box_if(bool condition, std::byte* to, const void* map, int byte, int token,
-                              uint64_t* barrier) {
-  asm volatile(SPRAT_IF
-               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%1], [%2, {%3, %4}], [%5]; }" ::"r"(int{condition}),
-               "r"(shared_address(to)), "l"(map), "r"(byte), "r"(token),
-               "r"(shared_address(barrier))
+                              uint64_t* barrier, bool to_pair) {
+#define SPRAT_COPY(kind, blocks)                                                                  \
+  asm volatile(                                                                                   \
+      SPRAT_IF "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" kind \
+               " [%1], [%2, {%3, %4}], [%5]" blocks "; }" ::"r"(int{condition}),                  \
+      "r"(shared_address(to)), "l"(map), "r"(byte), "r"(token), "r"(shared_address(barrier))      \
+      : "memory")
+  if (to_pair) {
+    SPRAT_COPY(".multicast::cluster", ", 3");
+  } else {
+    SPRAT_COPY("", "");
+  }
+#undef SPRAT_COPY
+}
+
+/// At the same barrier in another block of the cluster.
+SPRAT_DEVICE void arrive_in_block_if(bool condition, int rank, uint64_t* barrier) {
+  asm volatile("{ .reg .b32 to; mapa.shared::cluster.u32 to, %2, %1;" SPRAT_IF
+               "mbarrier.arrive.shared::cluster.b64 _, [to]; } }" ::"r"(int{condition}),
+               "r"(rank), "r"(shared_address(barrier))
                : "memory");
 }
 
@@ -102,12 +117,13 @@ class Ring {
 
   /// Called by the consumers' warps, before a barrier of the whole block. `fillers` warps fill each
   /// slot. A warp sets up only one barrier at a time, in about 40 ns.
-  SPRAT_DEVICE void initialize(unsigned warp, int fillers) const {
+  SPRAT_DEVICE void initialize(unsigned warp, int fillers, bool is_paired) const {
     if (!is_elected()) return;
 #pragma unroll
     for (unsigned slot = 0; slot < kSlots; slot += WgmmaSchedule::kConsumerWarps) {
       ptx::mbarrier_init(filled(slot + warp), fillers);
       ptx::mbarrier_init(emptied(slot + warp), WgmmaSchedule::kConsumerWarps);
+      if (is_paired) ptx::mbarrier_init(offered(slot + warp), 1);
     }
     publish_barriers();
   }
@@ -139,6 +155,10 @@ class Ring {
   SPRAT_DEVICE uint64_t* filled(unsigned number) const {
     return &control().filled[number % kSlots];
   }
+  /// Completes when a pair's other block has room for a stage. `stage` leaves out output slots.
+  SPRAT_DEVICE uint64_t* offered(unsigned stage) const {
+    return &control().offered[stage % kSlots];
+  }
   /// For a producer warp's own use.
   SPRAT_DEVICE unsigned& start(int warp, unsigned number) const {
     return control().starts[warp][number % kSlots];
@@ -154,6 +174,9 @@ class Ring {
   SPRAT_DEVICE void wait_until_emptied(unsigned number) const {
     wait_for_phase(emptied(number), number / kSlots % 2);
   }
+  SPRAT_DEVICE void wait_until_offered(unsigned stage) const {
+    wait_for_phase(offered(stage), stage / kSlots % 2);
+  }
   /// Called by a whole warp, once it has finished with the slot.
   SPRAT_DEVICE void hand_back(unsigned number, bool condition = true) const {
     asm volatile(SPRAT_IF
@@ -166,6 +189,7 @@ class Ring {
   struct Control {
     uint64_t filled[kSlots];
     uint64_t emptied[kSlots];
+    uint64_t offered[kSlots];
     Label labels[kSlots];
     unsigned starts[kPanelTiles][kSlots];
     uint64_t terms;

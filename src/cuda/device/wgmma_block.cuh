@@ -28,14 +28,19 @@ struct WgmmaBlock {
 
   static constexpr BlockTile tile() { return kBlockTile; }
 
-  /// The grid is (first task, split), and a cluster is one column of it.
+  /// The grid is (first task, split or side of a pair), and a cluster is one column of it.
   static SPRAT_DEVICE int split() { return static_cast<int>(blockIdx.y); }
   static SPRAT_DEVICE unsigned first_task() { return blockIdx.x; }
   static SPRAT_DEVICE unsigned task_stride() { return gridDim.x; }
 
   SPRAT_DEVICE int teams() const { return kWarpTiles == 1 && !kIsTransposed ? schedule.teams : 1; }
+  SPRAT_DEVICE int row_block(BlockOrder::Position position) const {
+    return schedule.is_paired ? 2 * position.row_block + split() : position.row_block;
+  }
   SPRAT_DEVICE int task_rows() const { return teams() == 1 ? kRows : kRows / 2; }
-  SPRAT_DEVICE int first_chunk() const { return split() * schedule.split_chunks; }
+  SPRAT_DEVICE int first_chunk() const {
+    return schedule.is_paired ? 0 : split() * schedule.split_chunks;
+  }
   /// Of each task. A stage has a chunk for each team.
   SPRAT_DEVICE int stages() const {
     const int chunks = min(schedule.split_chunks, product.weights.chunks - first_chunk());
@@ -61,7 +66,7 @@ struct WgmmaBlock {
            (kPromotes && kCodesAreOperands && product.inputs.chunk_scales != nullptr);
   }
   SPRAT_DEVICE int stage_bytes(int width) const {
-    return schedule.inputs_offset + teams() * width * kChunkBytes;
+    return schedule.stage_bytes_at(width, kChunkBytes);
   }
   SPRAT_DEVICE OutputLayout output_layout() const { return {tile(), product.activates}; }
 

@@ -4,7 +4,8 @@
 //
 // One warpgroup moves data and two multiply. Blocks are persistent, and each task takes only as
 // many tokens as it has. When the output has too few tasks to fill the GPU, a cluster splits K
-// instead and sums through distributed shared memory, in a fixed order.
+// instead and sums through distributed shared memory, in a fixed order. When it has plenty, pairs
+// of blocks share their inputs.
 
 #include "cuda/device/wgmma_consumer.cuh"
 #include "cuda/device/wgmma_producer.cuh"
@@ -18,7 +19,7 @@ template <int kFormatIndex, Operand kOperand, int kWarpTiles, int kTokens, bool 
 __global__ void __maxnreg__((kLaunchRegisters<kWarpTiles, kTokens>))
     wgmma_kernel(const __grid_constant__ Product product,
                  const __grid_constant__ WgmmaSchedule schedule,
-                 const __grid_constant__ CUtensorMap input_map) {
+                 const __grid_constant__ InputMaps maps) {
   constexpr BlockTile kTile{kWarpTiles, WgmmaSchedule::kConsumerWarps, kTokens, kIsTransposed};
   constexpr int kRegisters = kLaunchRegisters<kWarpTiles, kTokens>;
   using Block = WgmmaBlock<kFormatIndex, kOperand, kTile>;
@@ -30,9 +31,9 @@ __global__ void __maxnreg__((kLaunchRegisters<kWarpTiles, kTokens>))
   const int spare_warp = uniform(threadIdx.x / kWarpLanes) - WgmmaSchedule::kConsumerWarps;
   if (spare_warp < 0) {
     ring.initialize(spare_warp + WgmmaSchedule::kConsumerWarps,
-                    schedule.stores_directly ? 1 : kPanelTiles);
+                    schedule.stores_directly ? 1 : kPanelTiles, schedule.is_paired);
   } else if (is_elected()) {
-    if (spare_warp == 0 && !product.groups.reads_tokens) prefetch_tensor_map(&input_map);
+    if (spare_warp == 0 && !product.groups.reads_tokens) prefetch_tensor_map(&maps.boxes);
     if (spare_warp == 1) ring.expect_terms();
     if (spare_warp == 3) {
       fetch_arguments(product);
@@ -44,12 +45,16 @@ __global__ void __maxnreg__((kLaunchRegisters<kWarpTiles, kTokens>))
   __syncthreads();
   const Block block{product, schedule};
   if (schedule.splits > 1) block.greet_cluster();
+  if (schedule.is_paired) {  // Each block needs the other's barriers from the start.
+    ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+    ptx::barrier_cluster_wait();
+  }
   if (spare_warp < 0) {
     take_registers<(3 * kRegisters - kProducerRegisters) / 2>();
     WgmmaConsumer<Block>(block, ring).run();
   } else {
     give_up_registers<kProducerRegisters>();
-    WgmmaProducer<Block>(block, ring, input_map).run();
+    WgmmaProducer<Block>(block, ring, maps).run();
   }
 }
 

@@ -200,7 +200,8 @@ class WgmmaMultiplier {
     Reader readers[kWarpTiles];
     Stage stage = next_stage();
     // Short MMAs do not hide the latency of shared memory, so all codes are loaded at once.
-    constexpr bool kLoadsAhead = kWidth <= 64;
+    // Plain codes are their own fragments, which an MMA may still be reading.
+    constexpr bool kLoadsAhead = kWidth <= 64 && Reader::kHasScales;
     const auto load_half = [&](const Stage& from, int half) {
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cuda.h>
-
 #include "cuda/device/wgmma_recycler.cuh"
 
 namespace sprat::cuda {
@@ -12,12 +10,12 @@ namespace sprat::cuda {
 template <class Block>
 class WgmmaProducer {
  public:
-  SPRAT_DEVICE WgmmaProducer(Block block, Ring& ring, const CUtensorMap& input_map)
+  SPRAT_DEVICE WgmmaProducer(Block block, Ring& ring, const InputMaps& maps)
       : block_(block),
         product_(block.product),
         schedule_(block.schedule),
         ring_(ring),
-        input_map_(input_map),
+        maps_(maps),
         warp_(uniform(thread() / kWarpLanes)),
         recycler_(block, ring, warp_) {}
 
@@ -65,10 +63,10 @@ class WgmmaProducer {
 
   /// A tensor copy's box has one size, so the last task is multiplied as wide as the others.
   SPRAT_DEVICE Task linear_task(unsigned index) const {
-    const auto [row_block, token_block] = schedule_.order.at(index);
-    const int first_token = token_block * schedule_.task_tokens;
+    const BlockOrder::Position position = schedule_.order.at(index);
+    const int first_token = position.token_block * schedule_.task_tokens;
     return {min(schedule_.task_tokens, product_.inputs.tokens - first_token), first_token,
-            row_block, 0};
+            block_.row_block(position), 0};
   }
 
   /// Stages of one size need no bookkeeping, so the warps take turns at whole stages. Here and
@@ -120,7 +118,7 @@ class WgmmaProducer {
       const bool is_leader = is_elected();
 #pragma unroll
       for (int box = 0; box < 2 * Block::kBoxes; ++box)
-        copy_box(is_leader && box < boxes, box, task, chunk, slot);
+        copy_box(is_leader && box < boxes, maps_.boxes, box, task, chunk, slot, 0, width, false);
       if (block_.has_chunk_scales()) {
         auto* scales = reinterpret_cast<float*>(ring_.at(slot.offset + schedule_.scales_offset));
         const Inputs& inputs = product_.inputs;
@@ -165,7 +163,10 @@ class WgmmaProducer {
       for (int chunk = 0; chunk < product_.weights.chunks; ++chunk) {
         const Ring::Slot slot = recycler_.claim(stage_bytes);
         const bool is_leader = is_elected();
-        copy_box(is_leader && box < Block::kBoxes, box, task, chunk, slot);
+        const bool has_box = box < Block::kBoxes;
+        if (schedule_.is_paired) agree_on_room(has_box);
+        copy_box(is_leader && has_box, maps_.boxes, box, task, chunk, slot,
+                 schedule_.is_paired ? Block::split() * width / 2 : 0, width, schedule_.is_paired);
         if (chunk >= early) {
           copy_weights(is_leader, warp_, weights, slot);
           weights += schedule_.stage_step;
@@ -181,13 +182,22 @@ class WgmmaProducer {
     }
   }
 
-  SPRAT_DEVICE void copy_box(bool condition, int box, const Task& task, int chunk,
-                             Ring::Slot slot) const {
-    copy_box_if(
-        condition,
-        ring_.at(slot.offset + schedule_.inputs_offset + box * schedule_.task_tokens * kBoxBytes),
-        &input_map_, chunk * Block::kChunkBytes + box * kBoxBytes, task.first_token,
-        ring_.filled(slot.number));
+  /// From `token` of a task of that width, as many tokens as the tensor map's box has.
+  SPRAT_DEVICE void copy_box(bool condition, const CUtensorMap& map, int box, const Task& task,
+                             int chunk, Ring::Slot slot, int token, int width, bool to_pair) const {
+    copy_box_if(condition,
+                ring_.at(slot.offset + schedule_.inputs_offset + (box * width + token) * kBoxBytes),
+                &map, chunk * Block::kChunkBytes + box * kBoxBytes, task.first_token + token,
+                ring_.filled(slot.number), to_pair);
+  }
+
+  /// Offers the stage just claimed to the pair's other block, and waits for its offer. Only a warp
+  /// that copies may wait: the other block cannot get a lap of barriers ahead of it.
+  SPRAT_DEVICE void agree_on_room(bool copies) {
+    arrive_in_block_if(is_elected() && warp_ == kWarps - 1, Block::split() ^ 1,
+                       ring_.offered(agreed_stages_));
+    if (copies) ring_.wait_until_offered(agreed_stages_);
+    ++agreed_stages_;
   }
 
   /// A group is read a task ahead.
@@ -205,7 +215,7 @@ class WgmmaProducer {
     Group next = groups.list[position.token_block];
 #pragma unroll 1
     while (uniform(next.slots) != 0) {
-      const Task task{uniform(next.slots), uniform(next.first_slot), position.row_block,
+      const Task task{uniform(next.slots), uniform(next.first_slot), block_.row_block(position),
                       uniform(product_.places.of(next.expert)) * product_.places.image_bytes};
       index += block_.task_stride();
       position = position_of(index);
@@ -241,25 +251,27 @@ class WgmmaProducer {
     offer_output_slot(task, width, rows);
   }
 
-  /// The warps take turns at the boxes. Returns the bytes of this warp's.
-  SPRAT_DEVICE int copy_slots(const Task& task, int width, int chunk, Ring::Slot slot) const {
-    constexpr int kBoxTokens = WgmmaSchedule::kGroupBoxTokens;
+  /// Each warp takes the tokens of one box, or those that remain in short ones. Returns their
+  /// bytes.
+  SPRAT_DEVICE int copy_slots(const Task& task, int width, int chunk, Ring::Slot slot) {
+    constexpr int kLong = WgmmaSchedule::kGroupBoxTokens;
+    constexpr int kShort = WgmmaSchedule::kShortBoxTokens;
+    static_assert(kWarps * kLong >= Block::kTokens);
+    const int first = (kWarps - 1 - warp_) * kLong;
+    const int tokens = min(max((task.tokens + kShort - 1 & -kShort) - first, 0), kLong);
+    if (schedule_.is_paired) agree_on_room(tokens > 0);
+    const int step = tokens == kLong ? kLong : kShort;
+    const CUtensorMap& map = tokens == kLong ? maps_.boxes : maps_.short_boxes;
+    const int half = schedule_.is_paired ? Block::split() * step / 2 : 0;
     const bool is_leader = is_elected();
-    int bytes = 0;
 #pragma unroll 1
-    for (int token = (kWarps - 1 - warp_) * kBoxTokens; token < task.tokens;
-         token += kWarps * kBoxTokens) {
+    for (int token = first; token < first + tokens; token += step) {
 #pragma unroll
       for (int box = 0; box < Block::kBoxes; ++box) {
-        copy_box_if(
-            is_leader,
-            ring_.at(slot.offset + schedule_.inputs_offset + (box * width + token) * kBoxBytes),
-            &input_map_, chunk * Block::kChunkBytes + box * kBoxBytes, task.first_token + token,
-            ring_.filled(slot.number));
+        copy_box(is_leader, map, box, task, chunk, slot, token + half, width, schedule_.is_paired);
       }
-      bytes += kBoxTokens * Block::kChunkBytes;
     }
-    return bytes;
+    return tokens * Block::kChunkBytes;
   }
 
   /// Tells the consumers the width of the task that starts with the next slot.
@@ -401,8 +413,9 @@ class WgmmaProducer {
   const Product& product_;
   const WgmmaSchedule& schedule_;
   Ring& ring_;
-  const CUtensorMap& input_map_;
+  const InputMaps& maps_;
   int warp_;
+  unsigned agreed_stages_ = 0;
   WgmmaRecycler<Block> recycler_;
 };
 

@@ -3,7 +3,8 @@ sprat_test(cuda
   groups_test.cpp
   layout_test.cpp
   plans_test.cpp
-  streams_test.cpp)
+  streams_test.cpp
+  upload_test.cpp)
 
 # Only Hopper can run the tests, so for other GPUs a sample of the portable kernels is compiled.
 if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)

@@ -1,6 +1,6 @@
 // Every way of grouping a mixture-of-experts layer's routes, and not only those chosen here.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "core/text.h"
 #include "cuda/gpu_experts.h"
@@ -38,30 +38,84 @@ Routes skewed_routes(Dice& dice, int64_t tokens, int64_t experts) {
   return routes;
 }
 
+void check_groupings(const std::vector<Expert>& experts, const Matrix& x, const Routes& routes) {
+  const Scheme& scheme = experts.front().up.scheme();
+  const cuda::GpuExperts layer(experts, {.device = Device::cuda()}, {});
+  for (const Activations mode : {Activations::Wide, Activations::Declared}) {
+    if (mode == Activations::Declared && !scheme.input.is_quantized()) continue;
+    const auto expected = reference::moe(experts, x.view(), routes.view(), {.activations = mode});
+    int groupings_run = 0;
+    for (const cuda::Grouping grouping : cuda::kGroupings) {
+      const auto y = run_grouped(layer, x, routes, grouping, mode == Activations::Declared);
+      if (!y) continue;
+      ++groupings_run;
+      EXPECT_LT(relative_error(y->values(), expected), moe_tolerance(scheme, mode))
+          << text("{}, {}, {} tokens of {}, groups of {} by {}", to_string(scheme), to_string(mode),
+                  x.rows, x.columns, grouping.most_slots, grouping.granule);
+    }
+    EXPECT_GE(groupings_run, 4);
+  }
+}
+
+/// One for each of the wgmma kernel's loops.
+const std::array kLoopSchemes{schemes::kAwq, schemes::kW8a8, schemes::kFp8, schemes::kFp8Block,
+                              schemes::kW4afp8};
+
 TEST_P(Groupings, EachMatchesTheReference) {
   Dice dice(1);
   for (const Scheme& scheme : schemes::kAll) {
     const auto experts = random_experts(dice, scheme, 5, 400, 136, {.biases = true});
-    const cuda::GpuExperts layer(experts, {.device = device()}, {});
     for (const int64_t tokens : {64, 290}) {
       const Matrix x = random_input(dice, tokens == 64 ? DType::F16 : DType::BF16, tokens, 400);
-      const Routes routes = skewed_routes(dice, tokens, 5);
-      for (const Activations mode : {Activations::Wide, Activations::Declared}) {
-        if (mode == Activations::Declared && !scheme.input.is_quantized()) continue;
-        const auto expected =
-            reference::moe(experts, x.view(), routes.view(), {.activations = mode});
-        int groupings_run = 0;
-        for (const cuda::Grouping grouping : cuda::kGroupings) {
-          const auto y = run_grouped(layer, x, routes, grouping, mode == Activations::Declared);
-          if (!y) continue;
-          ++groupings_run;
-          EXPECT_LT(relative_error(y->values(), expected), moe_tolerance(scheme, mode))
-              << text("{}, {}, {} tokens, groups of {} by {}", to_string(scheme), to_string(mode),
-                      tokens, grouping.most_slots, grouping.granule);
-        }
-        EXPECT_GE(groupings_run, 4);
-      }
+      check_groupings(experts, x, skewed_routes(dice, tokens, 5));
     }
+  }
+}
+
+/// Each width has a loop of its own.
+TEST_P(Groupings, GroupsOfEveryWidthMatchTheReference) {
+  constexpr int kExperts = 16;
+  std::vector<int> ids;
+  for (int expert = 0; expert < kExperts; ++expert)
+    ids.insert(ids.end(), 16 * expert + 1 + expert, expert);
+  Dice dice(3);
+  Routes routes = random_routes(dice, std::ssize(ids), 1, kExperts);
+  for (int64_t token = 0; token < std::ssize(ids); ++token) routes.set_id(token, 0, ids[token]);
+  for (const Scheme& scheme : kLoopSchemes) {
+    const Matrix x = random_input(dice, DType::BF16, std::ssize(ids), 384);
+    check_groupings(random_experts(dice, scheme, kExperts, 384, 128), x, routes);
+  }
+}
+
+/// So that tokens are copied by slot, and pairs of blocks share them: for gate and up, then for
+/// down.
+TEST_P(Groupings, FewExpertsWithManyRowsMatchTheReference) {
+  Dice dice(4);
+  for (const Scheme& scheme : kLoopSchemes) {
+    for (const auto& [hidden, intermediate] : {std::pair{256, 4160}, {8320, 128}}) {
+      const Matrix x = random_input(dice, DType::BF16, 600, hidden);
+      check_groupings(random_experts(dice, scheme, 3, hidden, intermediate), x,
+                      skewed_routes(dice, x.rows, 3));
+    }
+  }
+}
+
+TEST_P(Groupings, ManyRoutesTakeTheirOwnExpertsActOrder) {
+  Dice dice(6);
+  const Matrix x = random_input(dice, DType::BF16, 1200, 1000);
+  check_groupings(random_experts(dice, schemes::kActOrder, 3, 1000, 264), x,
+                  skewed_routes(dice, x.rows, 3));
+}
+
+TEST_P(Groupings, OneTokensRoutesAreSummedInTheProduct) {
+  Dice dice(5);
+  for (const Scheme& scheme : kLoopSchemes) {
+    const auto experts = random_experts(dice, scheme, 5, 2048, 256, {.biases = true});
+    const cuda::GpuExperts layer(experts, {.device = device()}, {});
+    EXPECT_THAT(layer.launch(1, 4, DType::BF16).kernel, ::testing::EndsWith("and sum"));
+    Routes routes = random_routes(dice, 1, 4, 5);
+    routes.set_id(0, 1, -1);
+    check_groupings(experts, random_input(dice, DType::BF16, 1, 2048), routes);
   }
 }
 

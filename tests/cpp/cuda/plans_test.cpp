@@ -52,7 +52,7 @@ TEST_P(Plans, EveryKernelAndSplitMatchesTheReference) {
   std::set<const void*> loaded;
   for (const Scheme& scheme : all) {
     const Weight weight = random_weight(dice, scheme, 330, 2048 + 9 * 16);
-    for (const int64_t tokens : {5, 14, 33, 150}) {
+    for (const int64_t tokens : {5, 14, 33, 148}) {
       for (const DType dtype : {DType::BF16, DType::F16}) {
         const Matrix x = random_input(dice, dtype, tokens, weight.columns());
         check_candidates(weight, x, Activations::Wide, seen, loaded);
@@ -71,12 +71,20 @@ TEST_P(Plans, BlocksThatTakeSeveralTilesMatchTheReference) {
   std::set<const void*> seen;
   std::set<const void*> loaded;
   for (const Scheme& scheme : {schemes::kAwq, schemes::kW8a8, schemes::kFp8Block}) {
-    for (const int64_t columns : {128, 640}) {
+    // The last count leaves the output's rows unaligned.
+    for (const auto& [columns, tokens] : {std::pair{128, 2300}, {640, 2300}, {128, 2302}}) {
       const Weight weight = random_weight(dice, scheme, 2200, columns);
-      check_candidates(weight, random_input(dice, DType::BF16, 2300, columns),
+      check_candidates(weight, random_input(dice, DType::BF16, tokens, columns),
                        Activations::Declared, seen, loaded);
     }
   }
+}
+
+TEST_P(Plans, BlocksPairUpOnlyForSeveralWavesOnHopper) {
+  Dice dice(9);
+  const Linear layer = layer_of(random_weight(dice, schemes::kAwq, 4096, 128));
+  EXPECT_FALSE(layer.launches(64).front().kernel.ends_with("in pairs"));
+  EXPECT_EQ(layer.launches(4096).front().kernel.ends_with("in pairs"), GetParam() == "hopper");
 }
 
 TEST_P(Plans, EightBitSchemesUseEightBitTensorCores) {
@@ -119,6 +127,17 @@ TEST_P(Plans, LongEightBitSumsKeepTheirAccuracy) {
                        {.activations = Activations::Declared}),
               kProductTolerance)
         << to_string(scheme);
+  }
+}
+
+/// Few rows are gathered where they lie, and many through shared memory, several to a block.
+TEST_P(Plans, ActOrderGathersAnyNumberOfRows) {
+  Dice dice(8);
+  for (const auto& [columns, tokens] :
+       {std::pair{1000, 7}, {1000, 5000}, {14336, 300}, {32768, 12}}) {
+    const Weight weight = random_weight(dice, schemes::kActOrder, 64, columns);
+    EXPECT_LT(error_of(weight, random_input(dice, DType::F16, tokens, columns)), kProductTolerance)
+        << text("{} tokens of {}", tokens, columns);
   }
 }
 

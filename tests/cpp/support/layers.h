@@ -61,7 +61,8 @@ Linear layer_of(const Weights& weights, LinearOptions options = {}) {
 template <class Forward>
 Matrix run_guarded(Device device, const Matrix& x, int64_t outputs, size_t needed,
                    Forward forward) {
-  const int64_t guard = 66 + x.rows % 2;  // Rows that are aligned in pairs, and rows that are not.
+  // Rows of 16-bit outputs start on 16 bytes, on 4 or on 2.
+  const int64_t guard = x.rows % 4 == 0 ? 72 : 66 + x.rows % 2;
   const auto is_poison = [](uint8_t byte) { return byte == Matrix::kPoison; };
   Matrix guarded(x.dtype, x.rows, guard + outputs + guard);
   const DeviceBytes input(x.bytes, device);

@@ -93,6 +93,19 @@ def save_random_checkpoint(config: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
+def tokens_per_second(decoder: GraphDecoder, tokens: int) -> float:
+    return tokens / statistics.median(decoder(tokens) for _ in range(3))
+
+
+def decode_in_bf16(options: argparse.Namespace) -> None:
+    """The model is made on the GPU, since its files would take minutes to write."""
+    config = config_of(options.shape, options.layers)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    rate = tokens_per_second(GraphDecoder(model, options.tokens, options.compile), options.tokens)
+    print(f"transformers, bf16: {model.get_memory_footprint() / 1e6:.0f} MB, {rate:.1f} tokens/s")
+
+
 def decode(folder: Path, count: int, options: argparse.Namespace) -> None:
     start = time.perf_counter()
     model: Any = sprat.load(folder, device="cuda", gpu_experts=count, cpu_threads=options.threads)
@@ -106,8 +119,7 @@ def decode(folder: Path, count: int, options: argparse.Namespace) -> None:
     def rate(deferred: int) -> str:
         for layer, following in itertools.pairwise(layers):
             layer.defer_to(following, deferred)
-        step = statistics.median(decoder(options.tokens) / options.tokens for _ in range(3))
-        return f"{1 / step:>12.1f}"
+        return f"{tokens_per_second(decoder, options.tokens):>12.1f}"
 
     is_hybrid = count < layers[0].num_experts
     print(row + "".join(map(rate, options.deferred if is_hybrid else [0])), flush=True)
@@ -161,12 +173,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="for the CPU's experts")
     parser.add_argument("--tokens", type=int, default=32, help="decoded per round")
     parser.add_argument("--compile", action="store_true", help="also fuse small kernels")
+    parser.add_argument("--bf16", action="store_true", help="first time transformers alone")
     parser.add_argument("--cap", type=float, metavar="GB")
     parser.add_argument("--prompt", type=int, default=8000, help="tokens, with --cap")
     options = parser.parse_args()
     logging.basicConfig()
     torch.manual_seed(0)
     print(f"{options.shape}, {sprat.kernel_path('cuda')} and {sprat.kernel_path()} kernels")
+    if options.bf16:
+        decode_in_bf16(options)
+        torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.folder or Path(temporary)
         if not (folder / "config.json").exists():

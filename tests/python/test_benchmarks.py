@@ -116,3 +116,20 @@ def test_targets(tmp_path):
     report = run_python(ROOT / "bench/targets.py", tmp_path / "targets", tmp_path / "rows").stdout
     assert ["moe", "fp8", "2.00", "4.00"] in map(str.split, report.splitlines())
     assert "2.00x  fp8 s 2: 8.0 us against 4.0" in report
+
+
+def test_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    rows = "scheme,shape,tokens,peer,speedup\nnvfp4,a,16,bf16,2\nnvfp4,b,16,_int_mm,0.9"
+    (tmp_path / "linear.csv").write_text(rows)
+    result = run_python(ROOT / "bench/chart.py", tmp_path / "chart.svg", tmp_path / "linear.csv")
+    assert result.returncode == 0, result.stderr
+    assert all(f">{text}<" in (tmp_path / "chart.svg").read_text() for text in ("nvfp4", "linear"))
+
+
+def test_loading(device):
+    result = run_python(
+        ROOT / "bench/loading.py", "--device", device, "--shape", "tiny", "--rounds", 1
+    )
+    assert result.returncode == 0, result.stderr
+    assert all(f"tiny {form}:" in result.stdout for form in ("gptq", "awq", "fp8"))

@@ -30,6 +30,7 @@ sprat_component(cuda
   plan.cpp
   planner.cpp
   prepare.cu
+  prepare_launch.cpp
   quantize_inputs.cu
   reorder_inputs.cu
   route_kernels.cu

@@ -108,7 +108,7 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
 
   // Two launches of wide blocks that fit side by side stay even.
   const bool is_wide = !is_grouped && tile.tokens >= kWideTokens;
-  const bool crowds = share < resident && !(is_wide && 2 * share <= resident);
+  const bool crowds = share < resident && (!is_wide || 2 * share > resident);
   const double issue = std::ceil(share * warps / kSchedulers) * warp * (crowds ? kCrowding : 1) *
                        (is_wide && plan.tiling.splits > 1 ? kLockStep : 1);
   const double latency = std::ceil(share / resident) *

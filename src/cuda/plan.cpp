@@ -108,7 +108,7 @@ BlockOrder paired(BlockOrder order) {
 
 /// Whether there are several waves of tasks, and no more of them in pairs.
 bool pairs_fill_waves(const MatrixKernel& kernel, BlockOrder order) {
-  const unsigned waves = ceil_div<unsigned>(order.count(), kernel.clusters.at(1).resident);
+  const auto waves = ceil_div<unsigned>(order.count(), kernel.clusters.at(1).resident);
   return waves > 1 && paired(order).count() <= waves * kernel.clusters.at(2).resident;
 }
 

@@ -45,7 +45,8 @@ __global__ void __maxnreg__(64) reorder_staged(const __grid_constant__ Preparati
   uint32_t sources[kVectors][kPieceWords] = {};
   const auto read_order = [&](const int32_t* order) {
     const auto both = [&](unsigned low, unsigned high) {
-      return min(low, unsigned(job.columns)) | min(high, unsigned(job.columns)) << 16;
+      return min(low, static_cast<unsigned>(job.columns)) |
+             min(high, static_cast<unsigned>(job.columns)) << 16;
     };
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {

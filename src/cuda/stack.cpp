@@ -4,7 +4,7 @@
 #include <bit>
 #include <limits>
 
-#include "cuda/prepare.h"
+#include "cuda/prepare_launch.h"
 
 namespace sprat::cuda {
 namespace {
@@ -66,47 +66,6 @@ struct Workspace {
   size_t group_zero_points;
   size_t bytes;
 };
-
-/// One piece a thread has the least latency, and more keep more loads in flight.
-int quantizer_pieces(const Gpu& gpu, const Preparation& job) {
-  const int pieces = job.packed_columns / Preparation::kPieceColumns;
-  const int64_t resident = int64_t{gpu.threads_per_multiprocessor} * gpu.multiprocessors;
-  const bool is_small =
-      pieces <= Preparation::kMostThreads && int64_t{job.jobs} * pieces <= resident;
-  return is_small ? 1 : Preparation::kMostPlainPieces;
-}
-
-/// A row takes whole warps, or a power of two of a warp's lanes.
-LoadedKernel::Shape quantizer_shape(const Preparation& job, int thread_pieces) {
-  constexpr unsigned kLeastThreads = 128;
-  const int pieces = job.packed_columns / Preparation::kPieceColumns;
-  const unsigned wanted = ceil_div(pieces, thread_pieces);
-  if (wanted > kWarpLanes)
-    return {.grid = {static_cast<unsigned>(job.jobs)}, .block = {round_up(wanted, kWarpLanes)}};
-  const unsigned lanes = std::max<unsigned>(std::bit_ceil(wanted), Preparation::kChunkLanes);
-  const unsigned rows = kLeastThreads / lanes;
-  return {.grid = {ceil_div<unsigned>(job.jobs, rows)}, .block = {lanes, rows}};
-}
-
-void launch_reordering(const Gpu& gpu, const KernelSet& kernels, const Preparation& job,
-                       Stream stream) {
-  // For each multiprocessor. Every one is a request to L2.
-  constexpr int64_t kMostDirectInputs = 256;
-  constexpr unsigned kDirectThreads = 64;  // A block takes one chunk of a quantized weight.
-  const auto jobs = static_cast<unsigned>(job.jobs);
-  if (int64_t{jobs} * job.packed_columns <= kMostDirectInputs * gpu.multiprocessors) {
-    return kernels.reorder_directly.launch(
-        {.grid = {job.packed_columns / (2 * kDirectThreads), jobs}, .block = {kDirectThreads}},
-        stream, job);
-  }
-  const unsigned threads =
-      round_up(ceil_div(job.packed_columns, Preparation::kReorderedColumns), kWarpLanes);
-  const unsigned resident = Preparation::kMostThreads / threads * gpu.multiprocessors;
-  kernels.reorder_staged.launch({.grid = {std::min(jobs, resident)},
-                                 .block = {threads},
-                                 .shared_bytes = 2 * job.columns + kPieceBytes},
-                                stream, job);
-}
 
 template <class T>
 const T* section(const std::byte* image, size_t offset) {
@@ -202,38 +161,16 @@ Inputs Stack::inputs(const ConstMatrixView& x, InputPath path, const RunContext&
                         .places = places_,
                         .reads_tokens = routed.reads_tokens,
                         .jobs = is_routed ? routed.tokens * routed.routes.top_k : rows};
-  const bool is_plain_job = size_of(path.operand) == 1 && x.dtype != DType::F32 &&
-                            !always_prepares() && routed.routes.weights == nullptr &&
-                            has_whole_rows(x, kPieceBytes) &&
-                            job.columns % Preparation::kPieceColumns == 0 &&
-                            job.packed_columns <= Preparation::kMostPlainColumns;
-  const KernelSet& kernels = planner_.kernels();
-  if (is_plain_job) {
-    const int pieces = quantizer_pieces(planner_.gpu(), job);
-    kernels.quantize(x.dtype, path.operand, pieces)
-        .launch(quantizer_shape(job, pieces), context.stream, job);
-  } else if (path.keeps_values && job.source_columns != nullptr && has_whole_rows(x, kPieceBytes) &&
-             job.packed_columns <= Preparation::kMostThreads * Preparation::kReorderedColumns) {
-    launch_reordering(planner_.gpu(), kernels, job, context.stream);
-  } else {
-    const int threads =
-        std::min(round_up(job.packed_columns / Preparation::kPieceColumns, kWarpLanes),
-                 Preparation::kMostThreads);
-    kernels.prepare(x.dtype, path.operand)
-        .launch({.grid = {static_cast<unsigned>(job.jobs)},
-                 .block = {static_cast<unsigned>(threads)},
-                 .shared_bytes = job.stages_row ? source_bytes : 0},
-                context.stream, job);
-  }
+  const bool wrote_token_scales =
+      launch_preparation(planner_.gpu(), planner_.kernels(), job, x, path, context.stream);
 
   const int row_bytes = job.packed_columns * size_of(path.operand);
   const bool has_chunk_scales = shape().has_chunk_scales(path.operand);
-  const bool has_token_scales = !path.keeps_values && !(is_plain_job && has_chunk_scales);
   return {.data = workspace,
           .stride_bytes = row_bytes,
           .row_bytes = row_bytes,
           .tokens = rows,
-          .token_scales = has_token_scales ? job.token_scales : nullptr,
+          .token_scales = wrote_token_scales && !path.keeps_values ? job.token_scales : nullptr,
           .chunk_scales = has_chunk_scales ? job.group_scales : nullptr};
 }
 

@@ -18,7 +18,8 @@ struct Pair {
   using Native = std::conditional_t<kIsBf16, __nv_bfloat162, __half2>;
 
   static constexpr uint32_t powers_of_two(int low, int high) {
-    return (uint32_t(low + kBias) | uint32_t(high + kBias) << 16) << kMantissaBits;
+    return (static_cast<uint32_t>(low + kBias) | static_cast<uint32_t>(high + kBias) << 16)
+           << kMantissaBits;
   }
   /// 2^exponent in both halves.
   static constexpr uint32_t power_of_two(int exponent) { return powers_of_two(exponent, exponent); }

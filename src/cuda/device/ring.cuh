@@ -112,7 +112,7 @@ class Ring {
   /// The compiler would work out the address of `shared` anew in every round, from a slow register.
   SPRAT_DEVICE Ring(std::byte* shared, int bytes)
       : shared_(static_cast<std::byte*>(
-            __cvta_shared_to_generic(unsigned(uniform(shared_address(shared)))))),
+            __cvta_shared_to_generic(static_cast<unsigned>(uniform(shared_address(shared)))))),
         bytes_(bytes) {}
 
   /// Called by the consumers' warps, before a barrier of the whole block. `fillers` warps fill each

@@ -24,7 +24,7 @@ class WgmmaConsumer {
 
   /// That the cluster's other blocks send to this one.
   static SPRAT_DEVICE int incoming_bytes(const WgmmaSchedule& schedule) {
-    const unsigned blocks = ceil_div<unsigned>(
+    const auto blocks = ceil_div<unsigned>(
         Multiplier::blocks_of(schedule.task_tokens) - Block::split(), schedule.splits);
     return (schedule.splits - 1) * blocks * kThreads * sizeof(float4);
   }

@@ -90,7 +90,7 @@ class WgmmaProducer {
     };
 #pragma unroll 1
     for (int stage = warp_; stage < min(lap, stages); stage += kWarps) {
-      copy_panels({unsigned(stage), stage * stage_bytes});
+      copy_panels({static_cast<unsigned>(stage), stage * stage_bytes});
     }
     announce(width);
     InputRows rows;
@@ -109,7 +109,7 @@ class WgmmaProducer {
       if (stage >= stages) return;
 #pragma unroll 1
       while (place >= lap) place -= lap;
-      const Ring::Slot slot{unsigned(stage), place * stage_bytes};
+      const Ring::Slot slot{static_cast<unsigned>(stage), place * stage_bytes};
       if (stage >= lap) {
         ring_.wait_until_emptied(stage - lap);
         copy_panels(slot);
@@ -153,7 +153,8 @@ class WgmmaProducer {
       const std::byte* weights = first_share(task, warp_);
 #pragma unroll 1
       for (int stage = 0; stage < early; ++stage, weights += schedule_.stage_step) {
-        copy_weights(is_elected(), warp_, weights, {unsigned(stage), stage * stage_bytes});
+        copy_weights(is_elected(), warp_, weights,
+                     {static_cast<unsigned>(stage), stage * stage_bytes});
       }
       InputRows rows;
       find_rows(task, nullptr, rows);
@@ -297,7 +298,8 @@ class WgmmaProducer {
     const unsigned panel = min(is_shared ? task.row_block : task.row_block * Block::kPanels + place,
                                weights.panels - 1);
     const unsigned share = panel * weights.chunks + block_.first_chunk() + (is_shared ? place : 0);
-    return weights.tiles + task.image_offset + uint64_t{share} * unsigned(schedule_.panel_bytes);
+    return weights.tiles + task.image_offset +
+           uint64_t{share} * static_cast<unsigned>(schedule_.panel_bytes);
   }
 
   SPRAT_DEVICE void copy_weights(bool is_leader, int place, const std::byte* share,
@@ -368,7 +370,8 @@ class WgmmaProducer {
   SPRAT_DEVICE void copy_chunk_scales(const InputRows& rows, int width, unsigned chunk,
                                       int offset) const {
     const Inputs& inputs = product_.inputs;
-    copy_scales(rows, width, inputs.chunk_scales + uint64_t{chunk} * unsigned(inputs.tokens),
+    copy_scales(rows, width,
+                inputs.chunk_scales + uint64_t{chunk} * static_cast<unsigned>(inputs.tokens),
                 reinterpret_cast<float*>(ring_.at(offset)));
   }
 

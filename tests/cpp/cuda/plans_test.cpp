@@ -82,7 +82,7 @@ TEST_P(Plans, BlocksThatTakeSeveralTilesMatchTheReference) {
 
 TEST_P(Plans, BlocksPairUpOnlyForSeveralWavesOnHopper) {
   Dice dice(9);
-  const Linear layer = layer_of(random_weight(dice, schemes::kAwq, 4096, 128));
+  const Linear layer = layer_of(random_weight(dice, schemes::kAwq, 4096, 4096));
   EXPECT_FALSE(layer.launches(64).front().kernel.ends_with("in pairs"));
   EXPECT_EQ(layer.launches(4096).front().kernel.ends_with("in pairs"), GetParam() == "hopper");
 }

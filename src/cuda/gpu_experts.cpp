@@ -363,8 +363,10 @@ bool GpuExperts::rounds_inputs(int64_t tokens, int64_t top_k) const {
   if (options_.activations == Activations::Declared) return true;
   const int routes = chunk_routes(tokens, top_k);
   const auto choices = static_cast<int>(top_k);
+  // Where weights' bytes set the pace, the estimates differ by less than their error.
+  constexpr double kMargin = 0.975;
   return !emulates && choose({routes, choices, true}).microseconds <
-                          choose({routes, choices, false}).microseconds;
+                          kMargin * choose({routes, choices, false}).microseconds;
 }
 
 MoeLaunch GpuExperts::launch(int64_t tokens, int64_t top_k, DType dtype) const {

@@ -52,9 +52,8 @@ std::optional<Plan> plan_mma(const Gpu& gpu, const MatrixKernel& kernel, const P
                        .round_bytes = teams * share_bytes,
                        .inputs_offset = tile.tiles() * weight.tile.bytes};
   schedule.stage_bytes =
-      schedule.inputs_offset +
-      (tile.row_warps == 1 ? demand.tokens : tile.tokens) *
-          MmaSchedule::input_pitch(weight.format(), kernel.operand, tile.row_warps);
+      schedule.inputs_offset + (tile.row_warps == 1 ? demand.tokens : tile.tokens) *
+                                   MmaSchedule::input_pitch(weight.format(), kernel.operand);
   schedule.row_terms_offset = routes * teams *
                               std::max(MmaSchedule::kStages * schedule.stage_bytes,
                                        tile.tiles() * tile.tokens / kGroupTokens * kSumBlockBytes);

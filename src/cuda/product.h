@@ -115,11 +115,9 @@ struct MmaSchedule {
   int stage_bytes = 0;
   int row_terms_offset = 0;  ///< Past the stages, and past the sums that later overwrite them.
 
-  /// ldmatrix must find each of 8 tokens in different banks. Small teams pad their tokens, which
-  /// takes no instructions. Large ones need the room, and put piece p of token t at p ^ t % 8.
-  static constexpr bool swizzles(int team_warps) { return team_warps >= 4; }
-  static constexpr int input_pitch(Format format, Operand operand, int team_warps) {
-    return format.chunk_columns() * size_of(operand) + (swizzles(team_warps) ? 0 : kPieceBytes);
+  /// Padded so that ldmatrix reads each of 8 tokens from different banks.
+  static constexpr int input_pitch(Format format, Operand operand) {
+    return format.chunk_columns() * size_of(operand) + kPieceBytes;
   }
 };
 

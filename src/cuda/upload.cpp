@@ -12,7 +12,7 @@ namespace sprat::cuda {
 namespace {
 
 /// Has dozens of panels for each thread, and is copied in under a millisecond.
-constexpr size_t kStagingBytes = 32 << 20;
+constexpr size_t kBatchBytes = 32 << 20;
 
 /// The current GPU's pinned buffer, for as long as this lives. Pinning takes longer than packing a
 /// layer, so the process keeps it.
@@ -58,15 +58,20 @@ struct Stretch {
 
 size_t staged_bytes(const PackedShape& shape) { return shape.panel_bytes() + kPanelTermsBytes; }
 
-/// What one filling of the buffer holds.
+/// Fills one half of the buffer while the other is copied.
 class Batch {
  public:
   Batch(std::span<const Upload> uploads, std::span<std::byte> buffer, const PackContext& context)
       : uploads_(uploads),
-        buffer_(buffer),
+        buffer_(buffer.first(buffer.size() / 2)),
+        other_buffer_(buffer.subspan(buffer_.size())),
         context_(context),
         scratch_(context.executor->concurrency()),
         is_inexact_(uploads.size()) {}
+  Batch(const Batch&) = delete;
+  Batch& operator=(const Batch&) = delete;
+  /// After an error, a copy may still be on its way.
+  ~Batch() { cudaStreamSynchronize(stream()); }
 
   /// Sends the batch whenever it is full.
   void add(size_t upload) {
@@ -84,7 +89,7 @@ class Batch {
 
   void send() {
     pack();
-    std::vector<std::vector<std::byte>> sections;  // Kept until they have been copied.
+    wait();
     for (const Stretch& stretch : stretches_) {
       const auto [packer, image] = uploads_[stretch.upload];
       const PackedShape& shape = packer->shape();
@@ -93,13 +98,18 @@ class Batch {
       copy(image + shape.row_terms_offset + stretch.first_panel * kPanelTermsBytes,
            stretch.row_terms, stretch.panels * kPanelTermsBytes);
       if (stretch.first_panel != 0 || shape.bytes == shape.inputs_offset()) continue;
-      copy(image + shape.inputs_offset(), sections.emplace_back(packer->input_sections()).data(),
+      copy(image + shape.inputs_offset(), sections_.emplace_back(packer->input_sections()).data(),
            shape.bytes - shape.inputs_offset());
     }
-    // Kernels read weights before they wait for earlier work, so none may still be writing them.
-    check(cudaStreamSynchronize(stream()), "upload a weight");
     stretches_.clear();
+    std::swap(buffer_, other_buffer_);
     free_ = buffer_;
+  }
+
+  /// For all that was sent.
+  void wait() {
+    check(cudaStreamSynchronize(stream()), "upload a weight");
+    sections_.clear();
   }
 
   bool is_inexact(size_t upload) const { return is_inexact_[upload]; }
@@ -132,23 +142,26 @@ class Batch {
 
   std::span<const Upload> uploads_;
   std::span<std::byte> buffer_;
+  std::span<std::byte> other_buffer_;
   const PackContext& context_;
   std::vector<Packer::Scratch> scratch_;
   std::vector<std::atomic<bool>> is_inexact_;
   std::vector<Stretch> stretches_;
+  std::vector<std::vector<std::byte>> sections_;  ///< Kept until they have been copied.
   std::span<std::byte> free_ = buffer_;
 };
 
 }  // namespace
 
 std::vector<size_t> upload(std::span<const Upload> uploads, const PackContext& context) {
-  size_t bytes = kStagingBytes;
+  size_t bytes = kBatchBytes;
   for (const Upload& upload : uploads)
     bytes = std::max(bytes, staged_bytes(upload.packer->shape()));
-  const Staging staging(bytes);
+  const Staging staging(2 * bytes);
   Batch batch(uploads, staging.buffer(), context);
   for (size_t index = 0; index < uploads.size(); ++index) batch.add(index);
   batch.send();
+  batch.wait();  // Kernels read weights before they wait for earlier work.
   std::vector<size_t> inexact;
   for (size_t index = 0; index < uploads.size(); ++index) {
     if (batch.is_inexact(index)) inexact.push_back(index);

@@ -30,8 +30,7 @@ class MmaWarp {
   static constexpr bool kSyncsOnce = kTile.tokens >= (kIsGrouped ? 64 : 32);
   static constexpr int kChunkBytes = Reader::kSteps * kStepBytes;
   static constexpr int kChunkPieces = kChunkBytes / kPieceBytes;
-  static constexpr int kPitch =
-      MmaSchedule::input_pitch(kFormats[kFormatIndex], kOperand, kTeamWarps);
+  static constexpr int kPitch = MmaSchedule::input_pitch(kFormats[kFormatIndex], kOperand);
   static constexpr int kWarpCodeBytes = kWarpTiles * Reader::kCodeBytes;
   static constexpr int kMostFactorBytes =
       Reader::kHasScales
@@ -174,8 +173,8 @@ class MmaWarp {
 
     SPRAT_DEVICE void copy_next(const std::byte* stage) {
       const Inputs& inputs = warp_.product_.inputs;
-      const uint32_t to = shared_address(stage) + warp_.schedule_.inputs_offset + token() * kPitch +
-                          placed(piece(), token());
+      const uint32_t to =
+          shared_address(stage) + warp_.schedule_.inputs_offset + token() * kPitch + piece();
       const std::byte* next = from_;
       const auto copy = [&](int first) {
         copy_input_async(
@@ -198,8 +197,6 @@ class MmaWarp {
     static constexpr int kPassTokens = kTeamWarps * kWarpLanes / kChunkPieces;
     static constexpr int kPasses = kTile.tokens / kPassTokens;
 
-    static_assert(!MmaSchedule::swizzles(kTeamWarps) || kPassTokens % kGroupTokens == 0);
-
     static SPRAT_DEVICE int token() { return static_cast<int>(threadIdx.x / kChunkPieces); }
     static SPRAT_DEVICE unsigned piece() { return threadIdx.x % kChunkPieces * kPieceBytes; }
 
@@ -219,11 +216,6 @@ class MmaWarp {
   static SPRAT_DEVICE int team() { return choice() * splits() + split(); }
   static SPRAT_DEVICE int teams() {
     return kSumsRoutes ? splits() * static_cast<int>(blockDim.z) : splits();
-  }
-
-  /// Where the piece at `byte` of a token's chunk lies in its row.
-  static SPRAT_DEVICE unsigned placed(unsigned byte, unsigned token) {
-    return MmaSchedule::swizzles(kTeamWarps) ? byte ^ token % kGroupTokens * kPieceBytes : byte;
   }
 
   static SPRAT_DEVICE void sync_team() {
@@ -269,12 +261,8 @@ class MmaWarp {
   SPRAT_DEVICE void multiply(const std::byte* stage) {
     const TileLayout& layout = product_.weights.layout;
     const std::byte* codes = tiles_in(stage);
-    const auto first_row = [&](int step) {
-      const unsigned token = kTeamWarps == 1 ? 0 : lane() % 8;
-      return shared_address(stage) + schedule_.inputs_offset + token * kPitch +
-             placed(step * kStepBytes + lane() / 8 * kPieceBytes, token);
-    };
-    const uint32_t input_rows[] = {first_row(0), first_row(2)};
+    const uint32_t input_rows =
+        shared_address(stage) + schedule_.inputs_offset + lane() / 8 * kPieceBytes;
     Reader readers[kWarpTiles];
     Sum<kOperand> run_sums[kWarpTiles][kGroups][4] = {};
     uint32_t inputs[kGroups][4];  // Two steps.
@@ -283,11 +271,9 @@ class MmaWarp {
 #pragma unroll
       for (int group = 0; group < kGroups && step % 2 == 0; ++group) {
         // A team of one warp has room only for the real tokens, and repeats the last.
-        const unsigned first = group * kGroupTokens;
-        const unsigned row = kTeamWarps == 1 ? min(first + lane() % 8, tokens_ - 1) : first;
-        // The swizzle repeats every four steps.
-        load_matrices(input_rows[step % 4 / 2] + row * kPitch + step / 4 * 4 * kStepBytes,
-                      inputs[group]);
+        const unsigned place = group * kGroupTokens + lane() % 8;
+        const unsigned token = kTeamWarps == 1 ? min(place, tokens_ - 1) : place;
+        load_matrices(input_rows + token * kPitch + step * kStepBytes, inputs[group]);
       }
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {

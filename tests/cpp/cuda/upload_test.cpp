@@ -14,7 +14,7 @@ SPRAT_ON_PATHS(Upload, gpu_paths());
 
 TEST_P(Upload, AWeightLargerThanThePinnedBufferArrivesWhole) {
   Dice dice(1);
-  const Weight weight = random_weight(dice, schemes::kFp8Block, 8200, 4352);
+  const Weight weight = random_weight(dice, schemes::kFp8Block, 16400, 4352);
   EXPECT_LT(error_of(weight, random_input(dice, DType::BF16, 1, 4352)), kProductTolerance);
 }
 

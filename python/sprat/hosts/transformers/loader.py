@@ -3,7 +3,8 @@
 import logging
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import torch
 from transformers import PreTrainedModel
@@ -27,6 +28,10 @@ from sprat.moe import Moe
 from sprat.weight import Weight
 
 _log = logging.getLogger("sprat")
+
+#: Threads that check scales. More would wait for the interpreter.
+_MOST_READERS = 4
+_Read = TypeVar("_Read")
 
 #: Told the weights packed so far, and their total.
 Progress = Callable[[int, int], None]
@@ -148,30 +153,40 @@ class Loader:
 
         Returns the quantized linear layers' weights and the experts, by their layers' paths.
         """
-        codes, weights, of_layer = {self._code}, {}, {}
-        for layer in plan.layers.values():
-            if layer.quantized is None:
-                continue
-            weight = weights[layer.path] = checkpoint.weight(layer.quantized)
+
+        def released(found: _Read) -> _Read:
+            checkpoint.native.release_pages()
+            return found
+
+        layers = [layer for layer in plan.layers.values() if layer.quantized is not None]
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS)) as pool:
+            weights = [
+                *pool.map(lambda one: released(checkpoint.weight(str(one.quantized))), layers)
+            ]
+            stacks = [
+                *pool.map(lambda one: released(checkpoint.experts(one.prefix)), plan.expert_layers)
+            ]
+
+        codes, weight_at, experts_at = {self._code}, {}, {}
+        for layer, weight in zip(layers, weights, strict=True):
             if weight.shape != layer.shape:
                 raise Error(
                     f"{layer.quantized}: found the shape {list(weight.shape)}, "
                     f"needed {list(layer.shape)}"
                 )
             codes.add(weight.native.code)
-            checkpoint.native.release_pages()
-        for experts in plan.expert_layers:
-            stored = of_layer[experts.path] = checkpoint.experts(experts.prefix)
+            weight_at[layer.path] = weight
+        for experts, stored in zip(plan.expert_layers, stacks, strict=True):
             check_experts(experts, stored, plan.names)
             codes.update(weight.native.code for weight in stored["up"] + stored["down"])
-            checkpoint.native.release_pages()
+            experts_at[experts.path] = stored
         if codes & {"e2m1", "e4m3"} and devices.kernel_path(self.device) == "portable":
             _log.warning(
                 "%s takes sprat's portable kernels, which multiply FP4 and FP8 weights "
                 "with 16-bit activations (weight-only)",
                 self.device,
             )
-        return weights, of_layer
+        return weight_at, experts_at
 
     def _replace_linear(
         self, model: PreTrainedModel, checkpoint: Checkpoint, layer: Layer, quantized: Weight | None

@@ -8,7 +8,6 @@
 namespace sprat::cuda {
 namespace {
 
-constexpr int kMostMmaTeams = 32;
 /// Up to here an mma.sync tile takes all tokens, which that kernel's one-warp teams rely on.
 constexpr int kFewTokens = 32;
 /// Narrower tasks than the widest that a kernel takes are tried down to this share of them.
@@ -62,7 +61,8 @@ void Planner::for_each_candidate(const Demand& demand,
     const Kernel& kernel = kernels_.matrix_kernels()[index];
     if (!suits(gpu_, weight_, kernel, demand)) continue;
     if (kernel.family == Family::Mma) {
-      for (int splits = 1; splits <= kMostMmaTeams; splits *= 2) offer({index, splits});
+      for (int splits = 1; splits <= MmaSchedule::most_teams(kernel.tile.row_warps); splits *= 2)
+        offer({index, splits});
     } else if (demand.groups != 0) {
       offer({index});
     } else {

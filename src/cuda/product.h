@@ -115,6 +115,9 @@ struct MmaSchedule {
   int stage_bytes = 0;
   int row_terms_offset = 0;  ///< Past the stages, and past the sums that later overwrite them.
 
+  /// A team of several warps takes one of the block's barriers.
+  static constexpr int most_teams(int team_warps) { return team_warps == 1 ? 32 : 8 / team_warps; }
+
   /// Padded so that ldmatrix reads each of 8 tokens from different banks.
   static constexpr int input_pitch(Format format, Operand operand) {
     return format.chunk_columns() * size_of(operand) + kPieceBytes;

@@ -7,6 +7,8 @@
 // latency of memory. Such a block lives for only a few chunks, so every instruction outside the
 // products counts: whatever can be is fixed at compile time or worked out by the host.
 
+#include <utility>
+
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/route_weight.cuh"
 #include "cuda/device/tile_reader.cuh"
@@ -97,10 +99,8 @@ class MmaWarp {
     }
     inputs.copy_next(stage);
     commit_copies();
-    // Teams of several warps share a barrier, so each makes as many rounds as the first.
-    const int last_round = kTeamWarps > 1 ? -split() : 0;
 #pragma unroll 1
-    for (int left = product_.weights.chunks - split(); left > last_round; left -= splits()) {
+    for (int left = product_.weights.chunks - split(); left > 0; left -= splits()) {
       if constexpr (kSyncsOnce) {
         wait_for_copies<0>();
         sync_team();
@@ -114,12 +114,11 @@ class MmaWarp {
         wait_for_copies<1>();
         sync_team();
       }
-      if (kTeamWarps == 1 || left > 0) multiply(stage);
+      multiply(stage);
       if constexpr (!kSyncsOnce) sync_team();
       stage += to_other_stage;
       to_other_stage = -to_other_stage;
     }
-    if constexpr (kSyncsOnce) sync_team();
   }
 
   /// Copies the warp's tiles of one chunk after another: their codes, then their factors.
@@ -218,11 +217,14 @@ class MmaWarp {
     return kSumsRoutes ? splits() * static_cast<int>(blockDim.z) : splits();
   }
 
+  /// Teams do not wait for each other, so one multiplies while another starts its copies.
   static SPRAT_DEVICE void sync_team() {
     if constexpr (kTeamWarps == 1) {
       __syncwarp();
     } else {
-      __syncthreads();
+      [&]<int... kTeam>(std::integer_sequence<int, kTeam...> /*teams*/) {
+        (sync_threads<1 + kTeam, kTeamWarps * kWarpLanes>(split() == kTeam), ...);
+      }(std::make_integer_sequence<int, MmaSchedule::most_teams(kTeamWarps)>{});
     }
   }
 
@@ -307,7 +309,7 @@ class MmaWarp {
     constexpr int kTeamBlocks = kTeamWarps * kWarpBlocks;
     const unsigned block_warp = team() * kTeamWarps + warp();
     auto* partial = reinterpret_cast<float4*>(shared_) + lane();
-    if constexpr (kTeamWarps == 1) __syncthreads();
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < kWarpBlocks; ++i) {
       partial[(block_warp * kWarpBlocks + i) * kWarpLanes] =

@@ -56,6 +56,14 @@ SPRAT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// A barrier among some of a block's warps. Its number is literal, or the compiler would reserve
+/// all 16.
+template <int kNumber, int kThreads>
+SPRAT_DEVICE void sync_threads(bool condition = true) {
+  asm volatile(SPRAT_IF "bar.sync %1, %2; }" ::"r"(int{condition}), "n"(kNumber), "n"(kThreads)
+               : "memory");
+}
+
 /// A predicated store; the compiler would branch around each one and what leads to it.
 SPRAT_DEVICE void store_if(bool condition, std::byte* address, uint16_t value) {
   asm volatile(SPRAT_IF "st.global.b16 [%1], %2; }" ::"r"(int{condition}), "l"(address), "h"(value)

@@ -42,13 +42,6 @@ SPRAT_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// A barrier among some of a block's warps. Its number is literal, or the compiler would reserve
-/// all 16.
-template <int kNumber, int kThreads>
-SPRAT_DEVICE void sync_threads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
-}
-
 /// A value that all lanes have, in a form that the compiler knows to be the same for all.
 SPRAT_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 

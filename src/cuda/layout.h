@@ -66,6 +66,11 @@ struct Format {
   constexpr int code_bytes() const { return kTileRows * chunk_columns() * bits_of(code) / 8; }
   constexpr bool has_fixed_scales() const { return is_lean && code == Code::E2M1; }
 
+  /// Block FP8 is the only scheme whose rows share scales.
+  constexpr bool can_share_scales() const {
+    return code == Code::E4M3 && reload_columns == chunk_columns();
+  }
+
   /// Scales are stored in this type where that is exact, and otherwise in fp32.
   constexpr ScaleType narrow_scale_type() const {
     if (is_integer(code) || reload_columns > 32) return ScaleType::F16;
@@ -121,11 +126,15 @@ struct TileLayout {
   int zeros_offset = 0;  ///< Among the factors.
   int factor_bytes = 0;
   int bytes = 0;  ///< Codes and factors.
+  /// Pair p has the factors of pair `p & pair_mask`. Where a tile's pairs all have the same scale,
+  /// it keeps only as many as fill a piece.
+  int pair_mask = kTileRowPairs - 1;
 
   constexpr bool has_zeros() const { return zeros_offset != factor_bytes; }
+  constexpr bool stores_factors_of(int row) const { return row / 2 <= pair_mask; }
   /// Among the scales or the zero points, for a column of the chunk.
   constexpr int factor_index(Format format, int row, int column) const {
-    return ((row / 2 * format.chunk_columns() + column) >> run_shift) * 2 + row % 2;
+    return (((row / 2 & pair_mask) * format.chunk_columns() + column) >> run_shift) * 2 + row % 2;
   }
   friend bool operator==(const TileLayout&, const TileLayout&) = default;
 };

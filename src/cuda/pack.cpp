@@ -128,6 +128,7 @@ void deal_factors(const PackedShape& shape, const void* values, std::byte* first
   const int64_t chunks = shape.chunks;
   const int64_t chunk_bytes = int64_t{format.chunk_columns() >> layout.run_shift} * kBytes;
   for (int row = 0; row < kPanelRows; row += 2) {
+    if (!layout.stores_factors_of(row % kTileRows)) continue;
     const std::byte* even = static_cast<const std::byte*>(values) + row * chunks * chunk_bytes;
     const std::byte* odd = even + chunks * chunk_bytes;
     std::byte* out = first_factors + row / kTileRows * layout.factor_bytes +
@@ -217,8 +218,13 @@ void Packer::choose_shape() {
   shape_.declared.zero_point = 0;
 
   TileLayout& tile = shape_.tile;
-  const int factors = (format->chunk_columns() >> tile.run_shift) * kTileRows;
   tile.scale_bytes = segment.has_run_scales() ? size_of(scale_type()) : 0;
+  // A tile that ends in padding has rows whose scales are zero.
+  if (tile.scale_bytes != 0 && format->can_share_scales() && shape_.has_panel_scales &&
+      shape_.rows % kTileRows == 0) {
+    tile.pair_mask = kPieceBytes / (2 * tile.scale_bytes) - 1;
+  }
+  const int factors = (format->chunk_columns() >> tile.run_shift) * 2 * (tile.pair_mask + 1);
   tile.zeros_offset = factors * tile.scale_bytes;
   tile.factor_bytes = tile.zeros_offset + (segment.has_zeros() ? factors : 0);
   tile.bytes = format->code_bytes() + tile.factor_bytes;

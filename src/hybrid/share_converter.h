@@ -268,7 +268,7 @@ class ShareConverter {
       std::byte* scale = stored + place * tile.scale_bytes;
       auto* zero = reinterpret_cast<uint8_t*>(stored) + tile.zeros_offset + place;
       if (kToGpu) {
-        if (tile.scale_bytes != 0)
+        if (tile.scale_bytes != 0 && tile.stores_factors_of(row % cuda::kTileRows))
           cuda::store_scale(source.scale(column) * normalizer(row), scale_type, scale);
         if (tile.has_zeros()) *zero = source.zero(column);
       } else if (source.starts_run(column)) {

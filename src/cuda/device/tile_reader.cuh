@@ -60,8 +60,9 @@ class TileReader {
     // ldmatrix takes both rows of one step, then both of the next.
     const unsigned matrix = lane / 8 % 2 * (kChunkColumns / kStepColumns) + lane / 16;
     const unsigned piece = bits_of(kCode) == 8 ? matrix * kTileRowPairs + lane % 8 : lane;
+    const unsigned pair = format().can_share_scales() ? lane / 4 & layout.pair_mask : lane / 4;
     const unsigned index = kRuns == 1 || kHasFixedScales
-                               ? lane / 4 * 2 * kRuns
+                               ? pair * 2 * kRuns
                                : lane / 4 * 2 * kChunkColumns >> layout.run_shift;
     return {static_cast<int>(codes + piece * kPieceBytes),
             static_cast<int>(factors + index * (kHasFixedScales ? 1 : layout.scale_bytes)),

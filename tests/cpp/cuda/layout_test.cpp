@@ -71,7 +71,9 @@ float weight_at(const PackedImage& image, int row, int packed_column) {
       (row / 64 * shape.chunks + packed_column / format.chunk_columns()) * 4 * shape.tile.bytes;
   const std::byte* factors = share + 4 * format.code_bytes() + tile * shape.tile.factor_bytes;
   const int runs = format.chunk_columns() >> shape.tile.run_shift;
-  const int slot = (row % 16 / 2 * runs + (column >> shape.tile.run_shift)) * 2 + row % 2;
+  const int slot =
+      ((row % 16 / 2 & shape.tile.pair_mask) * runs + (column >> shape.tile.run_shift)) * 2 +
+      row % 2;
   const int zero = shape.tile.has_zeros()
                        ? static_cast<int>(factors[shape.tile.zeros_offset + slot])
                        : midpoint(format.code);
@@ -124,6 +126,20 @@ TEST(GpuLayout, WidensScalesThatTheNarrowTypeCannotHold) {
     EXPECT_EQ(image_of(Weight(stored)).shape.tile.scale_bytes, 4) << to_string(scheme);
     expect_lossless(Weight(stored));
   }
+}
+
+TEST(GpuLayout, KeepsOnePieceOfBlockScalesForATile) {
+  Dice dice(3);
+  const Weight weight = random_weight(dice, schemes::kFp8Block, 336, 300);
+  const auto factor_bytes = [&](Range rows) {
+    const Weight slice = weight.slice(rows, {0, weight.columns()});
+    expect_lossless(slice);
+    return image_of(slice).shape.tile.factor_bytes;
+  };
+  EXPECT_EQ(factor_bytes({0, 336}), 16);
+  EXPECT_EQ(factor_bytes({64, 208}), 16);
+  EXPECT_GT(factor_bytes({0, 330}), 16);   // The last tile has padding.
+  EXPECT_GT(factor_bytes({24, 200}), 16);  // A tile spans two blocks.
 }
 
 TEST(GpuLayout, TakesLittleMoreThanTheStoredBytes) {

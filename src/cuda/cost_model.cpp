@@ -80,7 +80,6 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
   /// Where blocks leave room, they land unevenly among those of the kernel before.
   constexpr double kCrowding = 1.17;
   constexpr int kWideTokens = 32;
-  constexpr double kLockStep = 1.14;  // Of wide teams, which share their block's barrier.
   /// Memory drains at the end for longer, the more each warp has to read.
   constexpr double kDrain = 0.039;
 
@@ -109,8 +108,7 @@ double mma_microseconds(const Gpu& gpu, const PackedShape& weight, const Demand&
   // Two launches of wide blocks that fit side by side stay even.
   const bool is_wide = !is_grouped && tile.tokens >= kWideTokens;
   const bool crowds = share < resident && (!is_wide || 2 * share > resident);
-  const double issue = std::ceil(share * warps / kSchedulers) * warp * (crowds ? kCrowding : 1) *
-                       (is_wide && plan.tiling.splits > 1 ? kLockStep : 1);
+  const double issue = std::ceil(share * warps / kSchedulers) * warp * (crowds ? kCrowding : 1);
   const double latency = std::ceil(share / resident) *
                          (warp + work.rounds * kRoundLatency + (is_grouped ? kGroupLatency : 0));
   const double l2 = share * routes * weight.chunks *
@@ -185,7 +183,7 @@ double wgmma_microseconds(const Gpu& gpu, const PackedShape& weight, const Deman
   const MatrixKernel& kernel = *plan.kernel;
   const auto& schedule = std::get<WgmmaSchedule>(plan.schedule);
   const int splits = schedule.splits;
-  const int granule = task_width(kernel.tile, 1);
+  const int granule = width_granule(kernel.tile, demand.mean_tokens);
   const bool is_grouped = demand.groups != 0;
   const double width =
       is_grouped ? std::max<double>(

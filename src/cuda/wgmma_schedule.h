@@ -82,10 +82,15 @@ struct InputMaps {
   CUtensorMap short_boxes;  ///< Only for groups.
 };
 
-/// The tokens that a task of that many multiplies. Each width has a loop of its own.
+/// The step between the widths near that many tokens. Each width has a loop of its own.
+constexpr int width_granule(BlockTile tile, int tokens) {
+  if (tile.is_transposed) return 2 * kPanelRows / tile.warp_tiles;
+  return tokens <= 160 ? 16 : 32;
+}
+
+/// The tokens that a task of that many multiplies.
 constexpr int task_width(BlockTile tile, int tokens) {
-  if (tile.is_transposed) return round_up(tokens, 2 * kPanelRows / tile.warp_tiles);
-  return ((tokens - 1) | (tokens <= 160 ? 15 : 31)) + 1;
+  return ((tokens - 1) | (width_granule(tile, tokens) - 1)) + 1;
 }
 
 /// The tokens that a consumer finishes for a task of that width, in runs that are long enough to

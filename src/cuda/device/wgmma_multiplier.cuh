@@ -104,7 +104,7 @@ class WgmmaMultiplier {
       multiply_at<kLeast>(totals);
     } else {
       constexpr int kUpper = task_width(Block::tile(), (kLeast + kMost) / 2 + 1);
-      constexpr int kLower = kUpper - (Block::kIsTransposed ? kTileTokens : kUpper > 160 ? 32 : 16);
+      constexpr int kLower = kUpper - width_granule(Block::tile(), kUpper);
       if (width < kUpper) {
         multiply_within<kLeast, kLower>(width, totals);
       } else {

@@ -33,6 +33,12 @@ struct WgmmaBlock {
   static SPRAT_DEVICE unsigned first_task() { return blockIdx.x; }
   static SPRAT_DEVICE unsigned task_stride() { return gridDim.x; }
 
+  /// Every other wave runs backwards. An expert's wider and narrower groups alternate in the list,
+  /// and a fixed stride could give a block only the wider ones.
+  static SPRAT_DEVICE unsigned group_task(unsigned wave) {
+    return wave * task_stride() + (wave % 2 == 0 ? first_task() : task_stride() - 1 - first_task());
+  }
+
   SPRAT_DEVICE int teams() const { return kWarpTiles == 1 && !kIsTransposed ? schedule.teams : 1; }
   SPRAT_DEVICE int row_block(BlockOrder::Position position) const {
     return schedule.is_paired ? 2 * position.row_block + split() : position.row_block;

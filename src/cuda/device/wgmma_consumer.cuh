@@ -35,7 +35,7 @@ class WgmmaConsumer {
     // The producer may end this sooner. ptxas would take a loop without a bound for one that polls,
     // and then use no uniform registers in it.
 #pragma unroll 1
-    for (unsigned i = Block::first_task(); i < schedule_.order.count(); i += Block::task_stride()) {
+    for (unsigned i = 0; i < schedule_.order.count(); i += Block::task_stride()) {
       ring_.wait_until_filled(ring_.next_number());
       const int width = uniform(ring_.label(ring_.next_number()).tokens);
       if (width == 0) return;
@@ -150,6 +150,8 @@ class WgmmaConsumer {
     } else {
       leave(uint32_t{}, narrow(Pair<Operand::F16>{}));
     }
+    // Bulk copies will overwrite the slot. In the producer, this would wait for its global stores.
+    ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
     ring_.hand_back(slot.number);
   }

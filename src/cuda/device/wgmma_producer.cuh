@@ -201,26 +201,33 @@ class WgmmaProducer {
     ++agreed_stages_;
   }
 
-  /// A group is read a task ahead.
+  /// Each lane looks up one of the block's next tasks, so that they share the divisions and the
+  /// latency of the list.
   SPRAT_DEVICE void feed_groups() {
     const Groups& groups = product_.groups;
     BlockOrder order = schedule_.order;
     wait_for_previous_kernel();
     // In bands, the entries that follow the last group would not come last.
     if (order.band_blocks > 1) order.token_blocks = uniform(groups.list[groups.most].token);
-    const auto position_of = [&](unsigned index) {
-      return index < order.count() ? order.at(index) : BlockOrder::Position{0, groups.most};
-    };
-    unsigned index = block_.first_task();
-    BlockOrder::Position position = position_of(index);
-    Group next = groups.list[position.token_block];
+    Group group;
+    int row_block = 0;
+    int place = 0;
 #pragma unroll 1
-    while (uniform(next.slots) != 0) {
-      const Task task{uniform(next.slots), uniform(next.first_slot), block_.row_block(position),
-                      uniform(product_.places.of(next.expert)) * product_.places.image_bytes};
-      index += block_.task_stride();
-      position = position_of(index);
-      next = groups.list[position.token_block];
+    for (unsigned wave = 0; wave < schedule_.order.count(); ++wave) {
+      if (wave % kWarpLanes == 0) {
+        const unsigned index = Block::group_task(wave + lane());
+        const BlockOrder::Position position =
+            index < order.count() ? order.at(index) : BlockOrder::Position{0, groups.most};
+        group = groups.list[position.token_block];
+        row_block = block_.row_block(position);
+        place = product_.places.of(group.expert);
+      }
+      const auto next = [wave](int value) {
+        return __shfl_sync(~0U, value, static_cast<int>(wave));
+      };
+      const Task task{next(group.slots), next(group.first_slot), next(row_block),
+                      next(place) * product_.places.image_bytes};
+      if (task.tokens == 0) return;
       if (task.image_offset >= 0) feed_group(task);
     }
   }
@@ -345,6 +352,7 @@ class WgmmaProducer {
     const uint32_t to =
         shared_address(boxes) + token * kBoxBytes + (lane() ^ token) % kPieces * kPieceBytes;
     const std::byte* from = inputs.data + column;
+    asm("" : "+l"(from));  // Otherwise the two parts are added for each token.
     const auto stride = static_cast<uint32_t>(inputs.stride_bytes);
 #pragma unroll
     for (int first = 0; first < Block::kTokens / kPassTokens; first += kBatch) {

@@ -50,7 +50,6 @@ class WgmmaRecycler {
       outputs_ ^= bit;
       store(ring_.label(oldest_));
       sync_threads<1, kThreads>();  // No warp refills what another still reads.
-      ptx::fence_proxy_async(ptx::space_shared);
     }
     ++oldest_;
   }

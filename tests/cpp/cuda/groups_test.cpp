@@ -100,6 +100,15 @@ TEST_P(Groupings, FewExpertsWithManyRowsMatchTheReference) {
   }
 }
 
+/// A block looks up 32 of its tasks at a time.
+TEST_P(Groupings, BlocksThatTakeOverThirtyTwoTasksMatchTheReference) {
+  constexpr int kExperts = 512;
+  Dice dice(7);
+  const Matrix x = random_input(dice, DType::BF16, 1000, 2600);
+  check_groupings(random_experts(dice, schemes::kW8a8, kExperts, x.columns, 8), x,
+                  random_routes(dice, x.rows, 2, kExperts));
+}
+
 TEST_P(Groupings, ManyRoutesTakeTheirOwnExpertsActOrder) {
   Dice dice(6);
   const Matrix x = random_input(dice, DType::BF16, 1200, 1000);

@@ -49,7 +49,7 @@ def run_linear(layer: _core.Linear, x: torch.Tensor, out_features: int) -> torch
     y = x.new_empty(*leading, out_features)
     source, target, stream = as_rows(x), to_dlpack(y), current_stream(x.get_device())
     if needed := layer.try_forward(source, target, stream, 0, 0):
-        workspace = x.new_empty(needed, dtype=torch.uint8)
+        workspace = torch.UntypedStorage(needed, device=x.device)
         layer.try_forward(source, target, stream, workspace.data_ptr(), needed)
     return y
 
@@ -62,7 +62,7 @@ def run_moe(
     operands = as_rows(x), as_rows(ids), as_rows(weights), to_dlpack(y)
     stream = current_stream(x.get_device())
     if needed := layer.try_forward(*operands, stream, 0, 0):
-        workspace = x.new_empty(needed, dtype=torch.uint8)
+        workspace = torch.UntypedStorage(needed, device=x.device)
         layer.try_forward(*operands, stream, workspace.data_ptr(), needed)
     return y
 

@@ -65,10 +65,11 @@ void check_scales(const StoredWeight& weight) {
     fail("{}: found scales of shape {}, needed {} by {}", name, to_string(grid.tensor.shape),
          blocks, groups);
   }
-  // Scans along whichever axis is adjacent in memory.
-  const bool by_block = blocks == 1 || (groups > 1 && grid.group_stride <= grid.block_stride);
-  std::vector<float> line(by_block ? groups : blocks);
-  for (int64_t outer = 0; outer < (by_block ? blocks : groups); ++outer) {
+  // Scans along whichever axis is adjacent in memory, and blocks that lie in one place only once.
+  const int64_t places = grid.block_stride == 0 ? 1 : blocks;
+  const bool by_block = places == 1 || (groups > 1 && grid.group_stride <= grid.block_stride);
+  std::vector<float> line(by_block ? groups : places);
+  for (int64_t outer = 0; outer < (by_block ? places : groups); ++outer) {
     const int64_t first = grid.offset + outer * (by_block ? grid.block_stride : grid.group_stride);
     to_floats(grid.tensor.data + first * size_of(dtype), dtype, std::ssize(line), line.data(),
               by_block ? grid.group_stride : grid.block_stride);

@@ -66,7 +66,7 @@ struct Format {
   constexpr int code_bytes() const { return kTileRows * chunk_columns() * bits_of(code) / 8; }
   constexpr bool has_fixed_scales() const { return is_lean && code == Code::E2M1; }
 
-  /// Block FP8 is the only scheme whose rows share scales.
+  /// Of the schemes whose rows share scales, only block FP8 is common enough for the extra mask.
   constexpr bool can_share_scales() const {
     return code == Code::E4M3 && reload_columns == chunk_columns();
   }

@@ -219,7 +219,7 @@ void Packer::choose_shape() {
 
   TileLayout& tile = shape_.tile;
   tile.scale_bytes = segment.has_run_scales() ? size_of(scale_type()) : 0;
-  // A tile that ends in padding has rows whose scales are zero.
+  // Padding has scales of 1, so it cannot share a tile's.
   if (tile.scale_bytes != 0 && format->can_share_scales() && shape_.has_panel_scales &&
       shape_.rows % kTileRows == 0) {
     tile.pair_mask = kPieceBytes / (2 * tile.scale_bytes) - 1;

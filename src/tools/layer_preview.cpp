@@ -37,7 +37,6 @@ Weight stand_in(const Matrix& matrix) {
   stored.rows = outline.rows;
   stored.columns = outline.columns;
   stored.scheme = outline.scheme;
-  stored.scheme.block_rows = 0;
   stored.codes = std::make_shared<NoCodes>();
   if (outline.scheme.zero_points) stored.zeros = stored.codes;
   if (outline.scales_inputs) stored.input_scales.assign(outline.columns, 1);

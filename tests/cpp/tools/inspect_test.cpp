@@ -4,6 +4,9 @@
 #include "sprat/linear.h"
 #include "sprat/moe.h"
 #include "support/paths.h"
+#include "support/schemes.h"
+#include "support/weights.h"
+#include "tools/layer_preview.h"
 #include "tools/saved.h"
 
 namespace sprat {
@@ -68,6 +71,20 @@ TEST_P(Previews, HaveTheMemoryOfTheFirstRank) {
             2 * packed("layers.0.q_proj", 50, 128) + 2 * packed("layers.0.k_proj", 32, 128) +
                 packed("layers.0.mlp.down_proj", 128, 64) + packed("lm_head", 40, 128));
   EXPECT_EQ(found.memory.other, 40 * 128 * 2 + (2 + 4) * 128 * 2);
+}
+
+TEST_P(Previews, CountScalesThatRowsShareAndThoseThatTheyDoNot) {
+  test::Dice dice(1);
+  for (const int64_t block_rows : {1, 32, 128}) {
+    Scheme scheme = test::schemes::kFp8Block;
+    scheme.block_rows = block_rows;
+    const Weight weight = test::random_weight(dice, scheme, 256, 512);
+    const tools::Matrix matrix{"up", {weight.rows(), weight.columns(), weight.scheme()}};
+    EXPECT_EQ(
+        tools::preview_linear(matrix, tools::Json::parse("{}", ""), {.device = device()}).bytes,
+        Linear(weight, {.device = device()}).nbytes())
+        << block_rows;
+  }
 }
 
 TEST(Inspect, TellsApartLayersOfOneNameAndTwoSchemes) {

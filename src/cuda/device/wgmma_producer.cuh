@@ -61,11 +61,12 @@ class WgmmaProducer {
   static SPRAT_DEVICE int thread() { return static_cast<int>(threadIdx.x % kThreads); }
   static SPRAT_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 
-  /// A tensor copy's box has one size, so the last task is multiplied as wide as the others.
+  /// A tensor copy's box has one size, and is slow where it passes the last token. So the last task
+  /// starts early instead, and stores some outputs a second time, with the same bits.
   SPRAT_DEVICE Task linear_task(unsigned index) const {
     const BlockOrder::Position position = schedule_.order.at(index);
-    const int first_token = position.token_block * schedule_.task_tokens;
-    return {min(schedule_.task_tokens, product_.inputs.tokens - first_token), first_token,
+    const int tokens = min(schedule_.task_tokens, product_.inputs.tokens);
+    return {tokens, min(position.token_block * tokens, product_.inputs.tokens - tokens),
             block_.row_block(position), 0};
   }
 

@@ -80,6 +80,23 @@ TEST_P(Plans, BlocksThatTakeSeveralTilesMatchTheReference) {
   }
 }
 
+/// The last task overlaps the one before it, so two blocks store some outputs.
+TEST_P(Plans, ATokensBitsDoNotDependOnItsPlace) {
+  Dice dice(10);
+  for (const Scheme& scheme : {schemes::kAwq, schemes::kW8a8, schemes::kFp8Block}) {
+    const Linear layer = layer_of(random_weight(dice, scheme, 2048, 1024));
+    const std::vector<float> row = random_floats(dice, layer.in_features());
+    for (const int64_t tokens : {100, 300, 2561}) {
+      std::vector<float> same_rows;
+      for (int64_t token = 0; token < tokens; ++token)
+        same_rows.insert(same_rows.end(), row.begin(), row.end());
+      const auto y = run(layer, Matrix(DType::BF16, std::ssize(row), same_rows)).values();
+      EXPECT_TRUE(std::equal(y.begin() + layer.out_features(), y.end(), y.begin()))
+          << to_string(scheme) << ", " << tokens << " tokens";
+    }
+  }
+}
+
 TEST_P(Plans, BlocksPairUpOnlyForSeveralWavesOnHopper) {
   Dice dice(9);
   const Linear layer = layer_of(random_weight(dice, schemes::kAwq, 4096, 4096));
